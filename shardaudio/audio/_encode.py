@@ -173,9 +173,11 @@ def _encode_lossy(values: NDArray[np.float32], rate: int, format: str) -> Encode
 def _through_sndfile(frames: NDArray[Any], rate: int, container: str, subtype: str) -> bytes:
     import soundfile
 
+    from ._sndfile_io import open_in_memory
+
     buffer = io.BytesIO()
     try:
-        with soundfile.SoundFile(buffer, "w", rate, frames.shape[1], subtype, None, container) as f:
+        with open_in_memory(buffer, "w", rate, frames.shape[1], subtype, None, container) as f:
             for start in range(0, len(frames), _BLOCK_FRAMES):
                 f.write(frames[start : start + _BLOCK_FRAMES])
     except (soundfile.LibsndfileError, OverflowError) as error:

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from ..errors import AudioError
 from ._flac_format import STREAM_START, Format, Frame, crc16_holds, find_frames
 from ._flac_native import Job, Progress
-from ._sndfile import ForwardFile, read_blocks
+from ._sndfile import read_blocks
+from ._sndfile_io import open_in_memory
 
 _PROBLEM = "is truncated, is damaged or changes its format, by libsndfile's account, in the frames"
 
@@ -37,7 +38,7 @@ def decode_frames(job: Job, is_last_window: bool) -> Progress:
     stream = io.BytesIO(_stream_header(format, frames) + window[:end])
     position = sample
     try:
-        with ForwardFile(stream) as file:
+        with open_in_memory(stream) as file:
             for block in read_blocks(file, stop - sample):
                 if out is not None:
                     _copy_wanted_part(block, position, wanted, out)

@@ -7,11 +7,14 @@ never reports a cut. So the frames are counted here, and it decodes only those.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from typing import NamedTuple
 
-from ._clip import Clip, damaged, truncated
+from ..errors import AudioError
+from ._clip import AudioMetaData, Clip, damaged, truncated
 from ._sndfile import SndfileClip
+from ._sndfile_io import MemoryFile
 from ._source import MemorySource
 from ._tags import end_before_tags, skip_id3v2
 
@@ -24,6 +27,7 @@ _KILOBITS = {  # by (is MPEG-1, layer)
     (False, 3): (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
 }
 _RUN_FRAMES = 3
+_DECODER_DELAY = 529
 _SYNC = re.compile(rb"\xff(?=[\xe0-\xff][\x10-\xef])")
 
 
@@ -72,6 +76,21 @@ def _find_run(data: bytes, start: int, stop: int) -> int | None:
     return next((offset for offset in candidates if _starts_run(data, offset)), None)
 
 
+class _TaggedClip(SndfileClip):
+    """Its LAME tag tells its length, so libsndfile opens it only to decode it."""
+
+    def __init__(self, data: bytes, meta: AudioMetaData) -> None:
+        self._data, self.meta = data, meta
+        self._name, self._is_plain, self._can_seek = "MP3", False, True
+
+    def _check_opened(self, file: MemoryFile) -> None:
+        if file.frames != self.meta.num_frames:
+            raise AudioError(
+                f"its MP3 tag states {self.meta.num_frames:,} frames, but libsndfile finds "
+                f"{file.frames:,}. Convert it to FLAC."
+            )
+
+
 def open_mp3(data: bytes, start: int, may_skip: bool) -> Clip | None:
     """None if no frame stands at `start` or, where junk may be skipped, after it."""
     first = start if _parse_header(data[start : start + 4]) else None
@@ -89,7 +108,8 @@ def open_mp3(data: bytes, start: int, may_skip: bool) -> Clip | None:
         stated_frames, stated_bytes = xing
         count -= 1
         if stated_frames == count and count:
-            return SndfileClip(audio, is_length_exact=True)
+            meta = _read_lame_tag(audio, header, count)
+            return _TaggedClip(audio, meta) if meta else SndfileClip(audio, is_length_exact=True)
         if stated_frames > count and not 0 < stated_bytes <= len(audio):
             raise truncated("MP3", f"it holds {count:,} of the {stated_frames:,} frames stated")
         audio = audio[header.size :]  # The count is wrong: files were joined, for one.
@@ -107,15 +127,16 @@ def _collect_frames(data: bytes, offset: int, format: _Format) -> tuple[bytes, i
     while True:
         start = offset
         while True:
-            if not (size := sizes.get(head := data[offset : offset + 4])):
-                if not (header := _parse_header(head)):
-                    break
-                if header.format != format:
-                    raise damaged("MP3", f"is damaged or changes its format at byte {offset:,}")
-                size = sizes[head] = header.size
-            offset += size
-            count += 1
-        rest = data[offset : offset + 4]
+            try:
+                for count in itertools.count(count):  # noqa: B007, B020
+                    offset += sizes[data[offset : offset + 4]]
+            except KeyError:
+                rest = data[offset : offset + 4]
+            if not (header := _parse_header(rest)):
+                break
+            if header.format != format:
+                raise damaged("MP3", f"is damaged or changes its format at byte {offset:,}")
+            sizes[rest] = header.size
         if offset > len(data) or (len(rest) < 4 and rest.startswith(b"\xff")):
             raise truncated("MP3", "it ends inside a frame")
         runs.append(data[start:offset])
@@ -135,10 +156,30 @@ def _needs_earlier_frames(audio: bytes, header: _Header) -> bool:
     return is_layer_3 and int.from_bytes(audio[at : at + 2], "big") >> 16 - width > 0
 
 
+def _xing_offset(format: _Format) -> int:
+    """It follows the frame's header and side information."""
+    if format.sample_rate >= 32000:
+        return 4 + (17 if format.is_mono else 32)
+    return 4 + (9 if format.is_mono else 17)
+
+
+def _read_lame_tag(audio: bytes, header: _Header, count: int) -> AudioMetaData | None:
+    """Only of the form that LAME and FFmpeg write. libsndfile interprets any other."""
+    at, (rate, samples, is_mono) = _xing_offset(header.format), header.format
+    tag = at + 120  # after all four of Xing's fields
+    is_usual = audio[1] & 7 == 3 and not any(audio[4:at]) and audio[at + 7] == 0x0F
+    if not is_usual or tag + 36 > header.size or not audio.startswith((b"LAME", b"Lav"), tag):
+        return None
+    delay, padding = divmod(int.from_bytes(audio[tag + 21 : tag + 24], "big"), 1 << 12)
+    frames = count * samples - delay - padding
+    if padding < _DECODER_DELAY or frames <= 0:
+        return None
+    return AudioMetaData(rate, frames, 1 if is_mono else 2, 0, "MP3")
+
+
 def _read_xing(audio: bytes, header: _Header) -> tuple[int, int] | None:
     """The frames and bytes that a Xing or Info frame states, with 0 for one that it omits."""
-    is_mpeg1, is_mono = header.format.sample_rate >= 32000, header.format.is_mono
-    at = 4 + ((17 if is_mono else 32) if is_mpeg1 else (9 if is_mono else 17))
+    at = _xing_offset(header.format)
     if audio[at : at + 4] not in (b"Xing", b"Info") or at + 16 > header.size:
         return None
     flags, first, second = (

@@ -12,6 +12,7 @@ import soundfile
 from .._limits import TRUSTED_SAMPLES_PER_BYTE
 from ..errors import AudioError
 from ._clip import AudioMetaData, Clip, Samples, check_decoded, check_format, damaged, truncated
+from ._sndfile_io import MemoryFile, open_in_memory
 
 _BLOCK_FRAMES = 1 << 16
 _UNRECOGNISED_FORMAT = 1
@@ -45,23 +46,7 @@ class UnknownFormatError(AudioError):
     pass
 
 
-class _Bytes(io.BytesIO):
-    """A damaged header can make libsndfile seek before the start. Let it find the end there."""
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_SET and offset < 0:
-            return super().seek(0, io.SEEK_END)
-        return super().seek(offset, whence)
-
-
-class ForwardFile(soundfile.SoundFile):
-    """soundfile seeks after every read, which changes the samples of an MP3. This stops it."""
-
-    def seekable(self) -> bool:
-        return False
-
-
-def read_blocks(file: ForwardFile, count: int) -> Iterator[Samples]:
+def read_blocks(file: MemoryFile, count: int) -> Iterator[Samples]:
     """Up to `count` frames, as [channels, frames] blocks that share one buffer."""
     buffer = np.empty((min(count, _BLOCK_FRAMES), file.channels), np.float32)
     while count > 0 and len(block := file.read(out=buffer[:count])):
@@ -76,7 +61,7 @@ class SndfileClip(Clip):
         """For MPEG, libsndfile's length is an estimate, unless the caller knows better."""
         self._data = data = _fill_in_sizes(_drop_repeated_headers(data))
         try:
-            with ForwardFile(_Bytes(data)) as file:
+            with open_in_memory(io.BytesIO(data)) as file:
                 self._name, self._is_plain = file.format, file.subtype in _PLAIN
                 self._can_seek = file.subtype in ("MPEG_LAYER_III", "VORBIS", "OPUS")
                 check_format(file.samplerate, file.channels)
@@ -100,7 +85,7 @@ class SndfileClip(Clip):
         if "truncated file" in log or (self._name == "CAF" and _is_cut_caf(self._data)):
             raise truncated(self._name, "it is shorter than its header states")
 
-    def _length(self, file: ForwardFile, is_exact: bool) -> int:
+    def _length(self, file: MemoryFile, is_exact: bool) -> int:
         stated: int = file.frames
         is_estimate = not is_exact and file.subtype.startswith("MPEG")
         if not is_estimate and stated * file.channels <= len(self._data) * TRUSTED_SAMPLES_PER_BYTE:
@@ -124,12 +109,16 @@ class SndfileClip(Clip):
         else:
             self.read_into(start, out)
 
+    def _check_opened(self, file: MemoryFile) -> None:
+        """For a clip whose `meta` does not come from libsndfile."""
+
     def _read_from(self, first: int, start: int, out: Samples) -> None:
         if not out.size:
             return
         done = 0
         try:
-            with ForwardFile(_Bytes(self._data)) as file:
+            with open_in_memory(io.BytesIO(self._data)) as file:
+                self._check_opened(file)
                 if first:
                     file.seek(first)
                 for _ in read_blocks(file, start - first):

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import io
+import itertools
 import random
 import sys
 from pathlib import Path
@@ -100,6 +102,20 @@ def test_mp3_without_a_xing_header_is_whole(quality, rate):
 )
 def test_mp3_tags_and_padding_are_passed_over(before, after):
     assert np.array_equal(sa.load(before + FILES["mp3"] + after)[0], sa.load(FILES["mp3"])[0])
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("rate", [8000, 22050, 48000])
+def test_an_mp3s_length_is_libsndfiles_whatever_its_tag_trims(rate, channels):
+    data = encode(SAMPLES[:channels, :4000], "mp3", rate)
+    at = data.index(b"LAME") + 21
+    trims = itertools.product([0, 576, 1105, 4095], [0, 1, 528, 529, 530, 1151, 1800, 4095])
+    files = [data[:at] + (a << 12 | b).to_bytes(3, "big") + data[at + 3 :] for a, b in trims]
+    for file in files:
+        stated = soundfile.info(io.BytesIO(file))
+        if 0 < stated.frames < 1 << 32:
+            assert sa.info(file).num_frames == stated.frames
+            assert np.allclose(sa.load(file)[0], reference(file), rtol=0, atol=1e-6)
 
 
 def test_mp3_behind_junk_needs_the_format_hint():
