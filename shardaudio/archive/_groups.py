@@ -18,7 +18,6 @@ from ._keys import Name, Naming
 from ._places import places_of
 
 _BYTES_PER_MEMBER = 512  # Even an empty one takes memory.
-_BURST_GROUPS, _BURST_BYTES = 32, 1 << 20
 
 
 @dataclass(slots=True)
@@ -70,22 +69,6 @@ def read_groups(
         raise
     if group is not None:
         yield group
-
-
-def in_bursts(groups: Iterator[Group], archive: Archive) -> Iterator[Group]:
-    """Copying a member empties the processor's cache. Later steps are faster if that pauses."""
-    burst: list[Group] = []
-    stop = archive.stored_bytes + _BURST_BYTES
-    try:
-        for group in groups:
-            burst.append(group)
-            if len(burst) == _BURST_GROUPS or archive.stored_bytes > stop:
-                yield from burst
-                burst, stop = [], archive.stored_bytes + _BURST_BYTES
-    except Exception:
-        yield from burst
-        raise
-    yield from burst
 
 
 def _check_sample(size: int, stored_size: int, member: str) -> None:

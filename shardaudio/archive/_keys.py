@@ -24,6 +24,12 @@ _is_in_side_folder = functools.lru_cache(maxsize=256)(_SIDE_FOLDER.search)
 _new_tuple = tuple.__new__  # Twice as fast as calling a NamedTuple.
 
 
+@functools.lru_cache(maxsize=256)
+def _field_of(ending: str) -> tuple[str, bool]:
+    """With whether a side file may end so."""
+    return ending.lower(), ending.lower()[-2:] in _SIDE_ENDINGS
+
+
 def _is_side_file(name: str) -> bool:
     return name.lower() in _SIDE_FILES or name.lower().endswith(_SIDE_STREAMS)
 
@@ -58,29 +64,40 @@ class Naming:
             path = self.rename_files(path) if self.rename_files is not None else path
             if self.select_files is not None and not self.select_files(path):
                 return None
-        folder, slash, base = path.rpartition("/") if "/" in path else ("", "", path)
-        if self.keys == "first-dot":
-            stem, _, ending = base.partition(".")
-        else:
-            stem, _, ending = ("", "", "") if base.startswith(".") else base.rpartition(".")
-        field = ending.lower()
-        if (
-            not stem
-            or stem == base
-            or (field[-2:] in _SIDE_ENDINGS and _is_side_file(base))
-            or (slash and _is_in_side_folder(folder))
-        ):
-            is_folder = slash and not base
-            return Name(path, None, "") if self.keep_keyless and not is_folder else None
-        return _new_tuple(Name, (path, folder + slash + stem if slash else stem, field))
+        if parts := self.split(path):
+            return _new_tuple(Name, (path, parts[0], parts[1]))
+        return Name(path, None, "") if self.keep_keyless and not path.endswith("/") else None
 
-    def keys_of(self, paths: list[str]) -> list[str]:
-        """The keys that `parse` gives, and perhaps some that it passes over. It is much faster."""
+    def split(self, path: str) -> tuple[str, str] | None:
+        """The key and the field. None for a file that belongs to no sample."""
+        folder, slash, base = path.rpartition("/")
+        if self.keys == "first-dot":
+            stem, dot, ending = base.partition(".")
+        else:
+            stem, dot, ending = ("", "", "") if base.startswith(".") else base.rpartition(".")
+        field, may_be_side_file = _field_of(ending)
+        if not (stem and dot) or (may_be_side_file and _is_side_file(base)):
+            return None
+        if not slash:
+            return stem, field
+        return None if _is_in_side_folder(folder) else (f"{folder}/{stem}", field)
+
+    @property
+    def is_plain(self) -> bool:
+        """Then `split` says all that `parse` does, of any path without two underscores in a row."""
+        has_hooks = self.select_files is not None or self.rename_files is not None
+        return not (has_hooks or self.keep_keyless) and self.skip_meta is _METADATA
+
+    def key_hashes(self, paths: list[str]) -> list[int]:
+        """For the keys that `parse` gives, and perhaps some that it passes over. It is faster."""
         if self.rename_files is not None:
-            return [name.key for name in map(self.parse, paths) if name and name.key is not None]
-        find = str.rfind if self.keys == "last-dot" else str.find
+            names = filter(None, map(self.parse, paths))
+            return [hash(name.key) for name in names if name.key is not None]
+        split = str.rpartition if self.keys == "last-dot" else str.partition
         return [
-            path[:dot]
+            hash((folder, stem))
             for path in paths
-            if (dot := find(path, ".", start := path.rfind("/") + 1)) > start
+            for folder, _, base in [path.rpartition("/")]
+            for stem, dot, _ in [split(base, ".")]
+            if stem and dot
         ]

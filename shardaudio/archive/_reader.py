@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import cast
 
 from ..errors import ShardError
 from ..storage._address import Address
-from ..storage._stream import is_local
+from ..storage._stream import BUFFER_BYTES, is_local
 from ._archive import Archive
 from ._detect import open_archive
-from ._groups import Group, in_bursts, read_groups
+from ._groups import Group, read_groups
 from ._index_beside import Checksums
 from ._keys import Naming
 from ._lookup import IndexLookup
-from ._samples import Sample, build_sample, refuse_returning_keys, returning_key_error
+from ._plain import plain_samples
+from ._samples import START, Mark, Sample, build_sample, refuse_returning_keys, returning_key_error
 from ._survey import Survey
 from ._tar import TarArchive
 from ._tar_header import BLOCK
 from ._unsorted import Plan, indexed_groups, shows_strays
 
-Mark = tuple[int, int]
-"""Where a sample is, in any stream of the same shard: its place, which is its number there, and an
-offset. That is the number of its first tar block, from 1, or 0 if it must be found by its place."""
-START: Mark = (0, 0)
 Results = Iterator[tuple[Mark, Sample | ShardError]]
 _IsWanted = Callable[[int], bool]
 _SHORT_BUFFER_BYTES, _LARGE_SAMPLE_BYTES, _LONG_BUFFER_BYTES = 1 << 13, 1 << 16, 1 << 18
@@ -46,6 +44,7 @@ def read_shard(
     """
     with open_archive(stream) as archive:
         shard = _Shard(stream, archive, naming, address)
+        start = yield from shard.plain_samples(origin, start, is_wanted)
         for group in shard.groups(start, is_wanted):
             mark = _mark_of(group)
             for result in build_sample(group, origin):
@@ -110,13 +109,29 @@ class _Shard:
             if self._beside and self._beside.index.checksums:
                 archive.is_damaged = Checksums(self._beside.index).is_damaged
 
+    def plain_samples(
+        self, origin: Mapping[str, str], start: Mark, is_wanted: _IsWanted
+    ) -> Generator[tuple[Mark, Sample], None, Mark]:
+        """Those from `start` on to which a short cut leads. Returns the mark of the next."""
+        tar, naming, can_jump = self._tar, self._naming, start[1] or not start[0]
+        if not (tar and can_jump and is_local(self._stream) and naming.is_plain):
+            return start
+        fields = self._survey.regular_fields(is_resuming=start[1] > 0)
+        if not fields and self._survey.may_key_return():
+            return start
+        with tar.buffering(BUFFER_BYTES if fields else self._buffer_bytes()) as stream:
+            samples = plain_samples(
+                stream, naming, origin, start, is_wanted, fields, tar.is_damaged
+            )
+            return (yield from samples)
+
     def groups(self, start: Mark, is_wanted: _IsWanted, refuses: bool = True) -> Iterator[Group]:
         def is_due(place: int) -> bool:
             return place >= start[0] and is_wanted(place)
 
         wanted = is_due if start[0] else is_wanted
         if self._tar and is_local(self._stream):
-            return in_bursts(self._local_groups(self._tar, start, wanted), self._tar)
+            return self._local_groups(self._tar, start, wanted)
         if self._lookup and self._beside and shows_strays(self._beside.index, self._naming):
             index, address = self._beside.index, self._lookup.address
             # Damage makes an index look stale. If it has every checksum, it is safe to follow.
@@ -143,9 +158,17 @@ class _Shard:
         self._tar.jump(max(offset - 1, 0) * BLOCK)
         return read_groups(self._tar, self._naming, is_wanted, place if offset else 0)
 
+    @functools.cached_property
+    def _survey(self) -> Survey:
+        return Survey(cast(io.FileIO, self._stream.raw), self._naming)
+
+    def _buffer_bytes(self) -> int:
+        """Large members are read past a small buffer, with one copy less."""
+        is_dense = self._survey.bytes_per_sample() < _LARGE_SAMPLE_BYTES
+        return _LONG_BUFFER_BYTES if is_dense else _SHORT_BUFFER_BYTES
+
     def _local_groups(self, tar: TarArchive, start: Mark, is_wanted: _IsWanted) -> Iterator[Group]:
-        survey = Survey(cast(io.FileIO, self._stream.raw), self._naming)
-        is_resuming = start[1] > 0
+        survey, is_resuming = self._survey, start[1] > 0
         # A later mark without an offset comes from a tar that proved to be unsorted.
         if (is_resuming or not start[0]) and (fields := survey.regular_fields(is_resuming)):
             for group in self._runs(start, is_wanted):
@@ -156,9 +179,7 @@ class _Shard:
             else:
                 return
         may_return = survey.may_key_return()
-        # Large members are read past a small buffer, with one copy less, and a jump wastes little.
-        is_dense = not may_return and survey.bytes_per_sample() < _LARGE_SAMPLE_BYTES
-        with tar.buffering(_LONG_BUFFER_BYTES if is_dense else _SHORT_BUFFER_BYTES):
+        with tar.buffering(_SHORT_BUFFER_BYTES if may_return else self._buffer_bytes()):
             plan = Plan(tar, self._naming) if may_return else None
             if plan is None or plan.first_scattered is None:
                 yield from self._runs(start, is_wanted)

@@ -10,6 +10,10 @@ from ._groups import Group
 from ._keys import Name
 
 Sample = dict[str, Any]
+Mark = tuple[int, int]
+"""Where a sample is, in any stream of the same shard: its place, which is its number there, and an
+offset. That is the number of its first tar block, from 1, or 0 if it must be found by its place."""
+START: Mark = (0, 0)
 
 
 def build_samples(

@@ -59,29 +59,33 @@ class Survey:
         self._samples = _sorted_files.get(self._identity, 0) if self._may_remember else 0
         self._batches = iter(()) if self._samples else self._walk(0)
         self._head: list[str] = []
-        self._hashes = array("q")  # one for each run of members with the same key
-        self._key: str | None = None
+        self._hashes = array("q")  # of each member's key
         self._reads = self._slow_reads = 0
         self._is_lost = False
+        self._is_judged = False
+        self._regular_fields: set[str] | None = None
 
     def regular_fields(self, is_resuming: bool) -> set[str] | None:
         """The fields of every sample, if the pass is better put off. Else None."""
-        while self._advance():
+        while not self._is_judged and self._advance():
             bearable = max(_BEARABLE_SLOW_READS, self._reads * _BEARABLE_SLOW_SHARE)
             if is_resuming or self._slow_reads > bearable:
                 runs = itertools.groupby(self._parse(self._head), lambda name: name.key)
                 samples = [{name.field for name in run} for _, run in runs][:-1]
                 is_regular = len(samples) > 1 and all(fields == samples[0] for fields in samples)
                 tail = self._fields_at_end() if is_regular else None
-                return samples[0] if tail and tail <= samples[0] else None
-        return None
+                self._regular_fields = samples[0] if tail and tail <= samples[0] else None
+                self._is_judged = True
+        return self._regular_fields
 
     def may_key_return(self) -> bool:
         while self._advance():
             pass
-        self._samples = self._samples or len(self._hashes)
-        hashes = np.sort(np.frombuffer(self._hashes, np.int64))
-        if self._is_lost or (hashes[1:] == hashes[:-1]).any():
+        hashes = np.frombuffer(self._hashes, np.int64)
+        runs = np.append(hashes[:1], hashes[1:][hashes[1:] != hashes[:-1]])
+        runs.sort()
+        self._samples = self._samples or len(runs)
+        if self._is_lost or (runs[1:] == runs[:-1]).any():
             return True
         if self._may_remember and len(_sorted_files) < _MOST_REMEMBERED:
             _sorted_files[self._identity] = self._samples
@@ -99,10 +103,7 @@ class Survey:
         if paths is None:
             return False
         self._head = self._head or paths
-        keys = [key for key, _ in itertools.groupby(self._naming.keys_of(paths))]
-        if keys:
-            self._hashes.extend(map(hash, keys[keys[0] == self._key :]))
-            self._key = keys[-1]
+        self._hashes.fromlist(self._naming.key_hashes(paths))
         return True
 
     def _parse(self, paths: list[str]) -> list[Name]:
@@ -148,7 +149,7 @@ class Survey:
             while at <= last:
                 name, digits, after_size, _, kind, prefix = unpack_main_fields(data, at)
                 end = at + BLOCK
-                if kind == 48 and not (extended or prefix or after_size > 32):
+                if kind == 48 and after_size <= 32 and not (extended or prefix):
                     size = int(digits, 8)
                     paths.append(name.partition(b"\0")[0].decode("utf-8", "surrogateescape"))
                 elif data.startswith(_ZEROS, at):
@@ -176,9 +177,12 @@ class Survey:
                         extended = {}
                 if size < 0:
                     raise ValueError("negative size")
-                at = end + (size + BLOCK - 1 & -BLOCK)
+                at = end + size + -size % BLOCK
             offset += at
-            count = _LONG_READ if at < _SMALL_MEMBER_BYTES * (len(paths) - before) else _SHORT_READ
+            if at < _SMALL_MEMBER_BYTES * (len(paths) - before):
+                count = _LONG_READ
+            else:  # The headers up to the next large member likely take as much room as these did.
+                count = end + BLOCK if at > _SHORT_READ > end else _SHORT_READ
             if len(paths) >= _BATCH_NAMES:
                 yield paths
                 paths = []

@@ -82,7 +82,7 @@ class TarArchive(Archive):
                     entry, name, size = found, found.name, found.size
                 else:
                     return
-                end = entry.offset + (size + BLOCK - 1 & -BLOCK)
+                end = entry.offset + size + -size % BLOCK
                 if entry is plain or (entry.kind in _LISTED and name[-1:] != "/"):
                     self._entry, self._ends_in_zeros = entry, False
                     yield name
@@ -103,13 +103,13 @@ class TarArchive(Archive):
             self.has_ended, self.next_names = False, ()
 
     @contextlib.contextmanager
-    def buffering(self, buffer_bytes: int) -> Iterator[None]:
+    def buffering(self, buffer_bytes: int) -> Iterator[io.BufferedReader]:
         """Read a local file through a buffer of another size. Start with `jump`."""
         position = self._stream.raw.tell()  # where the usual buffer expects the file to be
         outer, inner = self._stream, io.BufferedReader(self._stream.raw, buffer_bytes)
         self._stream, self._head = inner, b""
         try:
-            yield
+            yield inner
         finally:
             self._stream = outer
             with contextlib.suppress(ValueError):  # The file was closed first.

@@ -35,11 +35,11 @@ def checksum_holds(block: bytes) -> bool:
     return stated == sum(memoryview(block[:148] + block[156:]).cast("b")) != 0
 
 
-def parse_plain_header(block: bytes) -> tuple[str, int]:
-    """The name and size in a sound header of the commonest kind, at little cost. Else no name."""
+def parse_plain_header(block: bytes, wanted_kind: int = ord("0")) -> tuple[str, int]:
+    """The name and size in a sound header of the commonest form, at little cost. Else no name."""
     try:
         name, size, after_size, checksum, kind, prefix = unpack_main_fields(block)
-        is_plain = kind == 48 and not prefix and after_size <= 32
+        is_plain = kind == wanted_kind and not prefix and after_size <= 32
         if is_plain and zlib.adler32(block, 0) & 0xFFFF == _sum_stated_by(checksum):
             return name.partition(b"\0")[0].decode(), int(size, 8)
     except (struct.error, ValueError):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 
 from ..archive._keys import Naming
 from ..archive._lookup import IndexLookup
-from ..archive._reader import START, pick_samples, read_shard
-from ..archive._samples import Sample
+from ..archive._reader import pick_samples, read_shard
+from ..archive._samples import START, Sample
 from ..errors import ShardAudioError, ShardError
 from ..storage._access import Access
 from ..storage._open import local_path

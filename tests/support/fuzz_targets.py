@@ -33,6 +33,7 @@ from .sounds import ID3V1, encode, id3v2, probe, signal
 
 MEMBERS = [("d/a.x", b"1" * 600), ("d/a.y", b""), ("d/b.x", b"22"), ("c.x", b"3"), ("d/b.y", b"4")]
 LINKS = [("e.x", (tarfile.LNKTYPE, "c.x")), ("d/f.x", (tarfile.SYMTYPE, "a.x"))]
+WITHOUT_SHORT_CUT = Naming(select_files=lambda path: True)
 
 
 def without_padding(tar):
@@ -46,6 +47,7 @@ def tar_seeds():
         without_padding(tar_bytes(members, format))
         for members, format in [
             (MEMBERS, tarfile.USTAR_FORMAT),
+            ([("d", (tarfile.DIRTYPE, "")), *sorted(MEMBERS)], tarfile.PAX_FORMAT),
             (prefixed, tarfile.USTAR_FORMAT),
             (MEMBERS[:4] + LINKS, tarfile.GNU_FORMAT),
             (long, tarfile.GNU_FORMAT),
@@ -70,6 +72,17 @@ def files_of(data, seekable):
         return [(name, archive.read()) for name in archive.names(lambda n: [[*range(len(n))]])]
 
 
+def outcome(stream, naming, **options):
+    """All that a reader gives, with each error as its text."""
+    results = []
+    try:
+        for mark, result in read_shard(stream, naming, {}, **options):
+            results.append((mark, list(result.items()) if type(result) is dict else str(result)))
+    except ShardAudioError as error:
+        results.append((type(error), str(error)))
+    return results
+
+
 def check_samples(data):
     """A file's samples are its members, grouped, and marks find them again."""
     naming = Naming()
@@ -77,11 +90,14 @@ def check_samples(data):
         file.write(data)
         file.flush()
 
-        def read(reader, *args, **options):
+        def opened():
             file.seek(0)
-            stream = io.BufferedReader(io.FileIO(file.fileno(), closefd=False))
-            return list(reader(stream, naming, {}, *args, **options))
+            return io.BufferedReader(io.FileIO(file.fileno(), closefd=False))
 
+        def read(reader, *args, **options):
+            return list(reader(opened(), naming, {}, *args, **options))
+
+        assert outcome(opened(), naming) == outcome(opened(), WITHOUT_SHORT_CUT)
         found = read(read_shard)
         if not found or not all(isinstance(sample, dict) for _, sample in found):
             return
