@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from .measure import Result
 from .rows import FASTEST, FLOOR, OURS, TWO_PROCESSES, TWO_THREADS, Row
 
-PORTABLE = f"{OURS}, portable"
+PATHS = {"AVX2": f"{OURS}, avx2", "Portable": f"{OURS}, portable"}
 LEAST_THREAD_SHARE = 0.9
 
 
@@ -44,22 +44,23 @@ class Outcome:
         """Each target's cells, and whether it is met."""
         for peer, target in self.row.targets.items():
             peer = self.fastest_peer() if peer == FASTEST else peer
-            ratios, has_portable = self.ratios(peer), PORTABLE in self.results
-            portable = (
-                _figure(statistics.median(self.ratios(peer, PORTABLE))) if has_portable else ""
-            )
+            ratios = self.ratios(peer)
+            paths = [
+                _figure(statistics.median(self.ratios(peer, name))) if name in self.results else ""
+                for name in PATHS.values()
+            ]
             floor = _figure(1 / statistics.median(self.ratios(FLOOR)))
-            cells = [peer, _spread(ratios), f"{target:g}", portable, floor]
+            cells = [peer, _spread(ratios), f"{target:g}", *paths, floor]
             yield cells, statistics.median(ratios) >= target
         if TWO_THREADS in self.results:
             walls = (self.results[name].wall_seconds for name in (TWO_PROCESSES, TWO_THREADS))
             shares = _ratios(*walls)
             against = "`threads=2` against two processes, per wall second"
-            cells = [against, _spread(shares), f"{LEAST_THREAD_SHARE}", "", ""]
+            cells = [against, _spread(shares), f"{LEAST_THREAD_SHARE}", "", "", ""]
             yield cells, statistics.median(shares) >= LEAST_THREAD_SHARE
         elif not self.row.targets:
             ratio = round(self.results["webdataset"].peak_bytes / self.results[OURS].peak_bytes, 2)
-            yield ["webdataset's memory over ours", _figure(ratio), "1", "", ""], ratio >= 1
+            yield ["webdataset's memory over ours", _figure(ratio), "1", "", "", ""], ratio >= 1
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
@@ -74,7 +75,7 @@ def summary(outcomes: list[Outcome]) -> str:
         for outcome in outcomes
         for (peer, ratio, target, *rest), is_met in outcome.verdicts()
     ]
-    header = ["Work", "Against", "Ratio (range)", "Target", "Portable", "Our time over the floor"]
+    header = ["Work", "Against", "Ratio (range)", "Target", *PATHS, "Our time over the floor"]
     return _table(header, lines)
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .._limits import TRUSTED_SAMPLES_PER_BYTE
 from ..errors import AudioError
 from . import _flac_native
-from ._backend import backend
+from ._backend import exact_backend
 from ._clip import AudioMetaData, Clip, check_decoded, damaged, truncated
 from ._flac_format import (
     MAX_HEADER_BYTES,
@@ -63,7 +63,7 @@ def read_together(reads: Sequence[tuple[Clip, int, NDArray[Any]]]) -> list[int]:
 
     Returns the indices of those left to do: all but sound FLAC in memory.
     """
-    name, left, clips = backend(), [], []
+    name, left, clips = exact_backend(), [], []
     jobs: list[Job] = []
     for index, (clip, start, out) in enumerate(reads):
         if type(clip) is FlacClip and clip._is_in_memory and out.size and name != "soundfile":
@@ -110,7 +110,9 @@ class FlacClip(Clip):
             raise damaged("FLAC", "is damaged: its frames are out of order")
         if self.meta.num_frames * channels > trusted:
             check_decoded(self.meta.num_frames * channels)
-            self._decode(backend(), self._first, self._first.sample, self.meta.num_frames, None)
+            self._decode(
+                exact_backend(), self._first, self._first.sample, self.meta.num_frames, None
+            )
 
     def _measure(self, guess: int) -> None:
         """Fewer frames than were guessed may be a cut, unless the encoder itself closed them."""
@@ -131,7 +133,7 @@ class FlacClip(Clip):
         first, count = self._first.sample + start, out.shape[1]
         if not count:
             return self.check_length()
-        name = backend()
+        name = exact_backend()
         if first >= self._first.end_sample:
             # A walk stops at earlier damage, and any seek may meet audio that looks like a header.
             for walks in (True, False) if self._is_in_memory and name != "soundfile" else (False,):

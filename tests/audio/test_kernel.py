@@ -9,6 +9,7 @@ import pytest
 from support import flac_writer
 from support.sounds import encode, signal
 
+import shardaudio as sa
 from shardaudio.audio import _kernel
 from shardaudio.audio._flac_format import read_metadata
 from shardaudio.audio._source import MemorySource
@@ -29,11 +30,69 @@ def run(name, frames, format, count):
     return status == 0, consumed, sample, out[:, :sample].tobytes()
 
 
-def test_avx2_is_chosen_where_the_processor_has_it():
+def test_the_widest_instruction_set_that_the_processor_has_is_chosen(monkeypatch):
     core = np._core if np.__version__ >= "2" else np.core
     features = core._multiarray_umath.__cpu_features__
     expected = ("avx2", "portable") if features.get("AVX2") else ("portable",)
+    monkeypatch.delenv("SHARDAUDIO_BACKEND", raising=False)
+    assert sa.backend() == expected[0]
+    if all(features.get(f"AVX512{name}") for name in ["F", "BW", "CD", "VBMI2", "VNNI"]):
+        expected = ("avx512", *expected)
     assert _kernel.instruction_sets() == expected
+    used, original = [], _kernel.decode
+    monkeypatch.setattr(_kernel, "decode", lambda *args: used.append(args[0]) or original(*args))
+    sa.load(encode(signal(100)))
+    for name in expected:
+        monkeypatch.setenv("SHARDAUDIO_BACKEND", name)
+        assert sa.backend() == name
+        sa.load(encode(signal(100)))
+    assert used == [expected[0], *expected]
+
+
+def assert_lanes_are_exact(name, rng, blocks, depth, settings):
+    """Each block is a frame, with the coefficients, shift and parameter that `settings` gives."""
+    frames = b""
+    for number, block in enumerate(blocks):
+        body = flac_writer.lpc_subframe(block, depth, *settings())
+        frames += flac_writer.frame(rng, np.array([block]), depth, number, body=body)
+    samples = np.array(blocks, np.int32)
+    result = run(name, frames, (16000, 1, depth, samples.shape[1]), samples.size)
+    assert result == (True, len(frames), samples.size, samples.tobytes())
+
+
+@pytest.mark.parametrize("k", range(31))
+def test_rice_codes_of_every_length_are_exact_in_all_lanes(k, instruction_set):
+    rng = random.Random(k)
+
+    def value(longest):
+        quotient = rng.choice([0, 1, rng.randint(0, longest), longest])
+        folded = min(quotient << k | rng.getrandbits(k), (1 << 32) - 2)
+        return folded >> 1 ^ -(folded & 1)
+
+    longest = [2, 5, 9, 15 - k // 2, 30 - k, 31 - k, 32 - k, 70] * 3
+    blocks = [[value(most) for _ in range(271)] for most in longest]
+    assert_lanes_are_exact(instruction_set, rng, blocks, 32, lambda: ([0], 0, k))
+
+
+@pytest.mark.parametrize("order", [1, 3, 4, 5, 8, 11, 12, 15, 16, 17, 32])
+def test_16_bit_prediction_is_exact_up_to_the_greatest_sums(order, instruction_set):
+    rng, top = random.Random(order), min(65535 // order, 16383)
+
+    def settings():
+        coefficients = [rng.choice([-top, top, rng.randint(-top, top)]) for _ in range(order)]
+        return coefficients, (shift := rng.randint(1, 15)), 30 - shift
+
+    choices = [-32768, 32767] * 8 + [rng.randint(-32768, 32767) for _ in range(8)]
+    blocks = [rng.choices(choices, k=300) for _ in range(24)]
+    assert_lanes_are_exact(instruction_set, rng, blocks, 16, settings)
+
+
+@pytest.mark.parametrize("excess", [1 << 16, 1 << 17, 1 << 29])
+def test_a_sample_that_is_in_range_only_in_its_low_bits_is_noticed(excess, instruction_set):
+    block = [5] * 40 + [5 + excess]
+    body = flac_writer.lpc_subframe(block, 16, [1000, -900], 15, 24)
+    frame = flac_writer.frame(random.Random(0), np.array([block]), 16, 0, body=body)
+    assert not run(instruction_set, frame, (16000, 1, 16, 41), 41)[0]
 
 
 @pytest.mark.parametrize(("channels", "depth"), [(1, 16), (2, 16), (2, 24), (2, 32), (3, 7)])

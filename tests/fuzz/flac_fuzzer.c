@@ -150,7 +150,7 @@ static void compare_with_crop(const flac_job *whole, const flac_job *crop) {
 }
 
 /* Between two crops stands a shorter copy under another format, which mostly fails. */
-static void check_together(const flac_kernels *best, const flac_job *whole, uint8_t choice) {
+static void check_together(const flac_kernels *kernels, const flac_job *whole, uint8_t choice) {
     flac_format format = whole->format, other = format;
     other.channels = choice & 1 ? format.channels : choice / 2 % 8 + 1;
     other.depth = choice & 2 ? format.depth : choice % 29 + 4;
@@ -159,7 +159,7 @@ static void check_together(const flac_kernels *best, const flac_job *whole, uint
     flac_job jobs[] = {new_job(whole->data, whole->size, format, choice, false),
                        new_job(copy, cut, other, 0, choice & 4),
                        new_job(whole->data, whole->size, format, choice / 2, true)};
-    flac_decode(best, jobs, 3, false);
+    flac_decode(kernels, jobs, 3, false);
     compare_with_crop(whole, &jobs[0]);
     compare_with_crop(whole, &jobs[2]);
     for (size_t i = 0; i < 3; i++)
@@ -168,10 +168,10 @@ static void check_together(const flac_kernels *best, const flac_job *whole, uint
 }
 
 /* A skip can be led astray, but each instruction set must be so alike. */
-static void check_skip(const flac_kernels *best, const flac_job *whole, int64_t first) {
+static void check_skip(const flac_kernels *kernels, const flac_job *whole, int64_t first) {
     flac_job one = new_job(whole->data, whole->size, whole->format, first, true), other = one;
     other.output.samples = NULL;
-    flac_decode(best, &one, 1, true);
+    flac_decode(kernels, &one, 1, true);
     flac_decode(&flac_portable, &other, 1, true);
     REQUIRE((one.status == FLAC_OK) == (other.status == FLAC_OK));
     REQUIRE(one.cursor.offset == other.cursor.offset && one.cursor.offset <= one.size);
@@ -185,11 +185,8 @@ __attribute__((destructor)) static void report(void) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < PREFIX)
         return 0;
-    const flac_kernels *best = &flac_portable;
-#ifdef FLAC_HAS_AVX2
-    if (flac_avx2_runs_here())
-        best = &flac_avx2;
-#endif
+    const flac_kernels *found[MAX_KERNELS];
+    const size_t count = flac_list_kernels(found);
     flac_format format = {RATE, data[0] % 8 + 1u, data[1] % 29 + 4u,
                           (data[3] << 8 | data[4]) % 65535 + 1u};
     size -= PREFIX;
@@ -199,12 +196,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (data[0] < 224) {
         flac_job mending = whole;
         is_mending = true;
-        flac_decode(best, &mending, 1, false);
+        flac_decode(found[0], &mending, 1, false);
         is_mending = false;
     }
     flac_decode(&flac_portable, &whole, 1, false);
-    check_together(best, &whole, data[2]);
-    check_skip(best, &whole, data[2] * 16);
+    for (size_t i = 0; i < count; i++) {
+        check_together(found[i], &whole, data[2]);
+        check_skip(found[i], &whole, data[2] * 16);
+    }
     write_stream_header(stream, &format);
     memcpy(stream + STREAM_HEADER, frames, size);
     compare_with_libflac(stream, STREAM_HEADER + size, &whole);

@@ -5,6 +5,7 @@ import struct
 import numpy as np
 
 FIXED = [[], [1], [2, -1], [3, -3, 1], [4, -6, 4, -1]]
+KINDS = ("verbatim", "fixed", "lpc", "lpc")
 DEPTH_CODES = {8: 1, 12: 2, 16: 4, 20: 5, 24: 6, 32: 7}
 SIZE_CODES = {192: 1, 576: 2, 1152: 3, 256: 8, 512: 9, 1024: 10, 4096: 12}
 
@@ -35,6 +36,18 @@ def coded_number(number):
     return "1" * count + "0" + bits(number >> 6 * (count - 1), 7 - count) + "".join(tail)
 
 
+def rice_codes(values, k):
+    folded = [2 * v if v >= 0 else -2 * v - 1 for v in values]
+    return "".join("0" * (v >> k) + "1" + bits(v, k) for v in folded)
+
+
+def prediction_errors(samples, coefficients, shift):
+    return [
+        samples[i] - (sum(c * samples[i - 1 - j] for j, c in enumerate(coefficients)) >> shift)
+        for i in range(len(coefficients), len(samples))
+    ]
+
+
 def residual(rng, values, order):
     size = len(values) + order
     orders = [n for n in range(8) if size % (1 << n) == 0 and size >> n > order]
@@ -50,8 +63,7 @@ def residual(rng, values, order):
             text += "1" * width + bits(needed, 5) + "".join(bits(v, needed) for v in part)
             continue
         k = min(max(needed - rng.choice([0, 1, 2, 2, 3, 7]), 0), (1 << width) - 2)
-        folded = [2 * v if v >= 0 else -2 * v - 1 for v in part]
-        text += bits(k, width) + "".join("0" * (v >> k) + "1" + bits(v, k) for v in folded)
+        text += bits(k, width) + rice_codes(part, k)
     return text
 
 
@@ -76,17 +88,23 @@ def subframe(rng, samples, depth, kinds):
         extra = bits(precision - 1, 4) + bits(shift, 5)
         extra += "".join(bits(c, precision) for c in coefficients)
     order = len(coefficients)
-    values = [
-        samples[i] - (sum(c * samples[i - 1 - j] for j, c in enumerate(coefficients)) >> shift)
-        for i in range(order, len(samples))
-    ]
+    values = prediction_errors(samples, coefficients, shift)
     if kind == "verbatim" or not values or max(map(abs, values)) >= 1 << 31:
         return bits(1, 7) + flag + "".join(bits(v, depth) for v in samples)
     warm_up = "".join(bits(v, depth) for v in samples[:order])
     return bits(code, 7) + flag + warm_up + extra + residual(rng, values, order)
 
 
-def frame(rng, block, depth, number, *, variable=False, kinds=("verbatim", "fixed", "lpc", "lpc")):
+def lpc_subframe(samples, depth, coefficients, shift, k):
+    """With 15-bit coefficients, and one partition whose Rice parameter is `k`."""
+    order = len(coefficients)
+    text = bits(31 + order, 7) + "0" + "".join(bits(v, depth) for v in samples[:order])
+    text += bits(14, 4) + bits(shift, 5) + "".join(bits(c, 15) for c in coefficients)
+    values = prediction_errors(samples, coefficients, shift)
+    return text + bits(1, 2) + bits(0, 4) + bits(k, 5) + rice_codes(values, k)
+
+
+def frame(rng, block, depth, number, *, variable=False, kinds=KINDS, body=None):
     """`block` is [channels, size]. The sample rate is 16 kHz, in any of its five codings."""
     channels, size = [row.tolist() for row in block], block.shape[1]
     layout, depths = len(channels) - 1, [depth] * len(channels)
@@ -112,7 +130,8 @@ def frame(rng, block, depth, number, *, variable=False, kinds=("verbatim", "fixe
         + bits(size - 1, {6: 8, 7: 16}.get(size_code, 0))
         + rate
     )
-    body = "".join(subframe(rng, *pair, kinds) for pair in zip(channels, depths, strict=True))
+    pairs = zip(channels, depths, strict=True)
+    body = body or "".join(subframe(rng, *pair, kinds) for pair in pairs)
     data = header + bytes([crc(header, 0x07, 8)]) + pack(body)
     return data + crc(data, 0x8005, 16).to_bytes(2, "big")
 

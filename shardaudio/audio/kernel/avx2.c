@@ -1,7 +1,7 @@
 /* The kernels in AVX2: eight lanes a vector, and two vectors at once to hide their latency. */
 #include "finish.h"
 
-#ifdef FLAC_HAS_AVX2
+#ifdef FLAC_IS_X86
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2")))

@@ -12,7 +12,7 @@
 #include <stdint.h>
 
 #if defined(__x86_64__) && defined(__GNUC__)
-#define FLAC_HAS_AVX2 1
+#define FLAC_IS_X86 1
 #endif
 
 #ifdef __GNUC__
@@ -39,6 +39,7 @@ enum {
     TILE_ROWS = 128, /* rows decoded at a time, so that they stay in the first-level cache */
     MAX_ORDER = 32,
     MAX_CHANNELS = 8,
+    MAX_KERNELS = 3,
 };
 
 /* _flac_native.py has a message for each of these, in this order. */
@@ -163,10 +164,13 @@ typedef struct {
 } flac_kernels;
 
 extern const flac_kernels flac_portable;
-#ifdef FLAC_HAS_AVX2
-extern const flac_kernels flac_avx2;
+#ifdef FLAC_IS_X86
+extern const flac_kernels flac_avx2, flac_avx512;
 bool flac_avx2_runs_here(void);
+bool flac_avx512_runs_here(void);
 #endif
+/* Those that run on this processor, fastest first. Returns their count. */
+size_t flac_list_kernels(const flac_kernels **found);
 
 /* No job's result depends on another's. With `may_skip`, frames before the output's first are
  * passed over by their headers alone. Audio can imitate a header, so a job that then fails may yet

@@ -6,26 +6,22 @@
 #include "flac.h"
 #include "pcm.h"
 
-static size_t list_kernels(const flac_kernels **found) {
-    size_t count = 0;
-#ifdef FLAC_HAS_AVX2
-    if (flac_avx2_runs_here())
-        found[count++] = &flac_avx2;
-#endif
-    found[count++] = &flac_portable;
-    return count;
-}
-
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
-    const flac_kernels *found[2];
-    size_t count = list_kernels(found);
+    const flac_kernels *found[MAX_KERNELS];
+    size_t count = flac_list_kernels(found);
     (void)module, (void)unused;
-    return Py_BuildValue(count == 2 ? "(ss)" : "(s)", found[0]->name, found[count - 1]->name);
+    PyObject *names = PyTuple_New((Py_ssize_t)count);
+    for (size_t i = 0; names && i < count; i++) {
+        PyObject *name = PyUnicode_FromString(found[i]->name);
+        if (!name || PyTuple_SetItem(names, (Py_ssize_t)i, name) < 0)
+            Py_CLEAR(names);
+    }
+    return names;
 }
 
 static const flac_kernels *find_kernels(const char *name) {
-    const flac_kernels *found[2];
-    for (size_t i = list_kernels(found); i--;)
+    const flac_kernels *found[MAX_KERNELS];
+    for (size_t i = flac_list_kernels(found); i--;)
         if (!strcmp(found[i]->name, name))
             return found[i];
     return NULL;
