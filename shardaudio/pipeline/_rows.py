@@ -22,7 +22,7 @@ from ._segments import Segment, held
 
 OUTPUTS = frozenset(["audio", "lengths", "sample_rate"])
 _NOT_MEMBERS = ("__url__", "__local_path__")
-_TURNS = 4  # of each thread at a batch
+_TURNS = 2  # of each thread at a batch. Every turn leaves some vector lanes idle at its end.
 Errors = list[DecodingError | None]
 
 
@@ -65,30 +65,30 @@ class Collator:
         order = sorted(range(len(rows)), key=lengths.__getitem__, reverse=True)
         step = max(len(rows) // (_TURNS * (self._helpers + 1)), 1) if self._helpers else len(rows)
         turns = iter([order[start : start + step] for start in range(0, len(rows), step)])
-        width = out.shape[2]
-        paddings = iter([out[i, :, length:] for i, length in enumerate(lengths) if length < width])
+        unpadded = iter([i for i in reversed(order) if lengths[i] < lengths[order[0]]])
 
         def work() -> None:
             for indices in turns:
                 self._render(rows, indices, out, errors)
-            for padding in paddings:
-                padding.fill(0)
+            for index in unpadded:
+                out[index, :, lengths[index] :].fill(0)
 
         jobs = [self._pool.submit(work) for _ in range(self._helpers)]
         if jobs:
             meanwhile()
         columns, label_errors = self._columns(rows)
-        work()
-        for job in jobs:
-            job.result()
-        if label_errors or any(errors):
-            return [error or label_errors.get(index) for index, error in enumerate(errors)]
-        return {
+        batch = {
             "audio": audio[:, 0] if self._rendering.mono else audio,
             "lengths": torch.from_numpy(np.array(lengths, np.int64)),
             "sample_rate": self._rendering.rate(meta),
             **columns,
         }
+        work()
+        for job in jobs:
+            job.result()
+        if label_errors or any(errors):
+            return [error or label_errors.get(index) for index, error in enumerate(errors)]
+        return batch
 
     def _render(
         self, rows: Sequence[Row], indices: list[int], out: Samples, errors: Errors
