@@ -95,9 +95,9 @@ class Naming:
             return [hash(name.key) for name in names if name.key is not None]
         split = str.rpartition if self.keys == "last-dot" else str.partition
         return [
-            hash((folder, stem))
+            hash((folder, slash, stem))
             for path in paths
-            for folder, _, base in [path.rpartition("/")]
+            for folder, slash, base in [path.rpartition("/")]
             for stem, dot, _ in [split(base, ".")]
             if stem and dot
         ]

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import webdataset
 from hypothesis import given
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 from support.shards import Collect, keys_of, members_of, tar_bytes, write, zip_bytes
 
 import shardaudio as sa
+from shardaudio.archive._keys import Naming
 
 PACKERS = pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
 
@@ -68,3 +71,15 @@ def test_a_duplicate_member_is_an_error_and_the_first_is_kept(tmp_path):
 def test_samples_never_span_shards(tmp_path):
     paths = [write(tmp_path / ext, tar_bytes([(f"a.{ext}", b"")])) for ext in "xy"]
     assert keys_of(sa.WebDataset(paths)) == ["a", "a"]
+
+
+@pytest.mark.parametrize("rule", ["first-dot", "last-dot"])
+def test_the_header_pass_tells_keys_apart_as_the_reader_does(rule):
+    naming, pairs = Naming(rule), set()
+    for length in range(1, 8):
+        for path in map("".join, itertools.product("ab./", repeat=length)):
+            if name := naming.parse(path):
+                (hashed,) = naming.key_hashes([path])
+                pairs.add((name.key, hashed))
+    keys, hashes = zip(*pairs, strict=True)
+    assert len(set(keys)) == len(set(hashes)) == len(pairs) > 500
