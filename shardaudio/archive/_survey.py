@@ -143,7 +143,7 @@ class Survey:
         """The members' names, a few dozen at a time."""
         extended: dict[bytes, bytes] = {}
         paths: list[str] = []
-        zero_blocks, count = 0, _SHORT_READ
+        zero_blocks, count, is_dense = 0, _SHORT_READ, False
         while offset < self._size and (last := len(data := self._read(offset, count)) - BLOCK) >= 0:
             before, at = len(paths), 0
             while at <= last:
@@ -179,10 +179,9 @@ class Survey:
                     raise ValueError("negative size")
                 at = end + size + -size % BLOCK
             offset += at
-            if at < _SMALL_MEMBER_BYTES * (len(paths) - before):
-                count = _LONG_READ
-            else:  # The headers up to the next large member likely take as much room as these did.
-                count = end + BLOCK if at > _SHORT_READ > end else _SHORT_READ
+            # One read of small members may be just the labels between two large ones.
+            was_dense, is_dense = is_dense, at < _SMALL_MEMBER_BYTES * (len(paths) - before)
+            count = _LONG_READ if was_dense and is_dense else _SHORT_READ
             if len(paths) >= _BATCH_NAMES:
                 yield paths
                 paths = []

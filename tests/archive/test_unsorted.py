@@ -18,6 +18,7 @@ from shardaudio import ShardError, TruncatedShardError, tariterators
 from shardaudio.archive._index_store import portable_index
 from shardaudio.archive._keys import Naming
 from shardaudio.archive._reader import pick_samples, read_shard
+from shardaudio.archive._survey import Survey
 from shardaudio.storage._address import Address
 from shardaudio.storage._open import open_url
 
@@ -254,3 +255,16 @@ def test_webdatasets_three_steps_get_whole_samples_from_a_local_tar(tmp_path):
     shards = tariterators.url_opener([{"url": write(tmp_path / "x.tar", pack(AUDIO + LABELS))}])
     files = tariterators.tar_file_expander(shards, eof_value=None)
     assert [file["fname"] for file in files] == SORTED
+
+
+@pytest.mark.parametrize("label_bytes", [10, 2000, 5000])
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])
+def test_the_header_pass_reads_little_of_large_clips(label_bytes, format, tmp_path, monkeypatch):
+    sizes = {"wav": 200_000, "json": label_bytes}
+    members = [(f"é{n}.{field}", bytes(size)) for n in range(40) for field, size in sizes.items()]
+    url = write(tmp_path / "x.tar", tar_bytes(members, format))
+    counts, read = [], Survey._read
+    monkeypatch.setattr(Survey, "_read", lambda *args: counts.append(args[2]) or read(*args))
+    with io.FileIO(url) as file:
+        assert not Survey(file, Naming()).may_key_return()
+    assert 0 < sum(counts) < 40 * 10_000
