@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import flac_writer
+from support import flac_writer, sounds
 from support.sounds import encode, signal
 
 import shardaudio as sa
@@ -41,11 +41,11 @@ def test_the_widest_instruction_set_that_the_processor_has_is_chosen(monkeypatch
     assert _kernel.instruction_sets() == expected
     used, original = [], _kernel.decode
     monkeypatch.setattr(_kernel, "decode", lambda *args: used.append(args[0]) or original(*args))
-    sa.load(encode(signal(100)))
+    sounds.decode(encode(signal(100)))
     for name in expected:
         monkeypatch.setenv("SHARDAUDIO_BACKEND", name)
         assert sa.backend() == name
-        sa.load(encode(signal(100)))
+        sounds.decode(encode(signal(100)))
     assert used == [expected[0], *expected]
 
 
