@@ -68,13 +68,14 @@ class RemoteObject:
         """Learn the version, if the server states one, without fetching the object."""
         patience = Patience(self.url, self.access, self._tally)
         while not (is_http(self.url) and "?" in self.url):  # A URL is signed for GET alone.
+            was_awaited = is_awaited()
             try:
                 head = await transport.head()
             except Exception as error:
                 failure = diagnose(error, self.url, self.access.storage_options)
                 if failure.outlook is Outlook.FINAL and failure.error.status != 404:
                     break  # Some servers lack HEAD, and only the reply to a GET gives a reason.
-                pause = patience.pause_after(error, is_awaited())
+                pause = patience.pause_after(error, was_awaited and is_awaited())
                 if failure.error.status == _SERVER_ERROR:
                     break  # Others crash on it.
             else:
@@ -104,7 +105,7 @@ class RemoteObject:
         patience = Patience(self.url, self.access, self._tally)
         seen = _Seen(start)
         while not self._is_past(seen.end, stop):
-            first, before = seen.resume_at(), seen.end
+            first, before, was_awaited = seen.resume_at(), seen.end, is_awaited()
             try:
                 head, body = await transport.get(first, stop)
                 with contextlib.closing(body):
@@ -131,7 +132,7 @@ class RemoteObject:
                         self.size = first if first == 0 or first > start else None
                         return
                     error = replaced()
-                pause = patience.pause_after(error, is_awaited())
+                pause = patience.pause_after(error, was_awaited and is_awaited())
             await asyncio.sleep(pause)
 
     def _is_past(self, position: int, stop: int | None) -> bool:

@@ -51,7 +51,8 @@ class Patience:
     def pause_after(self, error: Exception, is_awaited: bool = True) -> float:
         """The seconds to wait before the next attempt. It raises if there is to be none.
 
-        Work that nobody waits for yet is never given up: the outage may be over by then.
+        `is_awaited` says that somebody has waited since this attempt began. Other work is never
+        given up: the outage may be over by the time that it is needed.
         """
         failure = diagnose(error, self._url, self._access.storage_options)
         if failure.outlook is Outlook.FINAL:

@@ -11,6 +11,7 @@ import fsspec
 import pytest
 from fsspec.spec import AbstractBufferedFile
 from support.ceph import KEY, SECRET, free_port, new_bucket, options_for
+from support.command import wait_for
 from support.remote import Remote, at_rest, random_members, report
 from support.server import Fault, Server
 from support.shards import members_of, tar_bytes, zip_bytes
@@ -108,6 +109,9 @@ def test_a_pause_outlasts_the_timeout_a_hang_up_and_an_outage(protocol):
         samples = iter(r.dataset("a.tar", timeout=0.33))
         first = next(samples)
         time.sleep(1.3)
+        # The outage ends while one of its refusals is still on the way.
+        r.server.delay, refused = 0.2, len(r.server.faults)
+        wait_for(lambda: len(r.server.faults) < refused)
         r.server.faults.clear()
         assert members_of([first, *samples]) == MEMBERS
 
