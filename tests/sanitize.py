@@ -27,12 +27,14 @@ def main():
         runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True)
         variables = {
             "LD_PRELOAD": runtime.strip(),
-            "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit.
+            # Python frees little at exit, and allocates too often to note each call's stack.
+            "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
             "PYTHONMALLOC": "malloc",
         }
         # `python -m` puts the working directory, and so this build, first on the path.
         # A sanitizer's report would be lost in pytest's capture of file descriptors.
-        pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *TESTS, *sys.argv[1:]]
+        pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *TESTS]
+        pytest += ["-k", "not soundfile", *sys.argv[1:]]  # That back end runs none of our C.
         return subprocess.call(pytest, cwd=library, env=os.environ | variables)
 
 

@@ -1,5 +1,6 @@
 """A FLAC writer that picks every choice the format allows at random, as no real encoder does."""
 
+import functools
 import struct
 
 import numpy as np
@@ -10,12 +11,19 @@ DEPTH_CODES = {8: 1, 12: 2, 16: 4, 20: 5, 24: 6, 32: 7}
 SIZE_CODES = {192: 1, 576: 2, 1152: 3, 256: 8, 512: 9, 1024: 10, 4096: 12}
 
 
+@functools.cache
+def remainders(polynomial, width):
+    """Of each byte, by long division."""
+    values = [byte << width - 8 for byte in range(256)]
+    for _ in range(8):
+        values = [v << 1 ^ (polynomial | 1 << width if v >> width - 1 else 0) for v in values]
+    return values
+
+
 def crc(data, polynomial, width):
-    value = 0
+    value, table, shift = 0, remainders(polynomial, width), width - 8
     for byte in data:
-        value ^= byte << width - 8
-        for _ in range(8):
-            value = value << 1 ^ (polynomial | 1 << width if value >> width - 1 else 0)
+        value = (value & 255 if shift else 0) << 8 ^ table[value >> shift ^ byte]
     return value
 
 
