@@ -28,7 +28,7 @@ def main():
         variables = {
             "LD_PRELOAD": runtime.strip(),
             # Python frees little at exit, and allocates too often to note each call's stack.
-            "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+            "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
             "PYTHONMALLOC": "malloc",
         }
         # `python -m` puts the working directory, and so this build, first on the path.

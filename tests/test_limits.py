@@ -339,8 +339,8 @@ def test_an_hour_of_8_channels_at_48_khz_is_within_the_limits(tmp_path):
             ends = [sa.load(source, HOUR - 48000)[0].numpy() for source in (flac, stream)]
         return [(end.shape, end.min(), end.max()) for end in ends]
 
-    # Indexing reads the whole member.
-    assert capped(last_seconds, seconds=100) == [((8, 48000), 0.25, 0.25), ((8, 48000), 0, 0)]
+    # Indexing reads the whole member, which takes a slow processor about 10 s.
+    assert capped(last_seconds, seconds=30) == [((8, 48000), 0.25, 0.25), ((8, 48000), 0, 0)]
 
 
 def test_many_members_under_two_keys_take_no_quadratic_time():

@@ -85,18 +85,14 @@ def test_sizes_in_base_256_and_signed_checksums_are_read(tmp_path):
     assert read_leniently(tmp_path / "x.tar", block) == ([("é.txt", b"abc")], [])
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_cut_at_any_byte_is_noticed_and_only_whole_samples_arrive(format, tmp_path):
-    everything = members("x" * 120 if format == "gnu" else "")
+@pytest.mark.parametrize(("format", "folder"), [("ustar", ""), ("pax", ""), ("gnu", "x" * 120)])
+def test_a_cut_at_any_byte_is_noticed_and_only_whole_samples_arrive(format, folder, tmp_path):
+    everything = members(folder)
     data = tar_bytes(everything, FORMATS[format])
     entries, marker = layout(data)
     # A sample is known to be whole once the next one's header, or a byte of the marker, is there.
     known_from = {0: 0, 2: entries[2].offset_data, 5: entries[5].offset_data, 7: marker + 1}
-    sizes = range(marker + 1024)
-    if format != "ustar":  # Every byte of one extended header, each block's edges, and a sample.
-        whole = range(entries[2].offset, entries[2].offset_data)
-        sizes = [size for size in sizes if size in whole or (size + 2) % 512 < 5 or not size % 29]
-    for size in sizes:
+    for size in range(marker + 1024):
         found, (error,) = read_leniently(tmp_path / "cut.tar", data[:size])
         assert isinstance(error, sa.TruncatedShardError)
         assert "truncated" in str(error)
