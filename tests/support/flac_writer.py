@@ -21,9 +21,9 @@ def remainders(polynomial, width):
 
 
 def crc(data, polynomial, width):
-    value, table, shift = 0, remainders(polynomial, width), width - 8
+    value, table, mask = 0, remainders(polynomial, width), (1 << width) - 1
     for byte in data:
-        value = (value & 255 if shift else 0) << 8 ^ table[value >> shift ^ byte]
+        value = (value << 8 & mask) ^ table[value >> width - 8 ^ byte]
     return value
 
 
