@@ -43,8 +43,8 @@ _NAMES_BY_MODULE = {
     ".audio._clip": "AudioMetaData",
     ".autodecode": "Decoder DecodingError torch_audio torch_loads",
     ".compat": "FluidInterface FluidWrapper WebDataset WebLoader",
-    ".errors": """AudioError LabelError SampleError ShardAudioError ShardError ShardNotFoundError
-        StateError StorageError TruncatedShardError""",
+    ".errors": """AudioError LabelError RankError SampleError ShardAudioError ShardError
+        ShardNotFoundError StateError StorageError TruncatedShardError""",
     ".filters": """audio_batches batched decode detshuffle join rsample select_duration shuffle
         unbatched xdecode""",
     ".handlers": "warn_and_continue warn_and_stop",

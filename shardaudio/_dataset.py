@@ -16,7 +16,7 @@ from .pipeline._lane import LaneFinder
 from .pipeline._read_corpus import ReadCorpus
 from .pipeline._shard_lists import ResampledShards, SimpleShardList
 from .pipeline._shuffle import DetShuffle, Shuffle
-from .pipeline._split import own_splitter
+from .pipeline._split import own_splitter, split_if_steps_are_equal
 from .pipeline._stage import Handler
 from .storage._urls import Urls, expand_urls
 
@@ -42,7 +42,7 @@ class WebDataset(DataPipeline, FluidInterface):
         cache_dir: str | os.PathLike[str] | None = None,
         url_to_name: Callable[[str], str] | None = None,
         detshuffle: bool = False,
-        nodesplitter: Callable[..., Any] | None = split_by_node,
+        nodesplitter: Callable[..., Any] | None = split_if_steps_are_equal,
         workersplitter: Callable[..., Any] | None = split_by_worker,
         select_files: Callable[[str], bool] | None = None,
         rename_files: Callable[[str], str] | None = None,
@@ -64,6 +64,8 @@ class WebDataset(DataPipeline, FluidInterface):
         self._may_be_empty = not empty_check
         shards = expand_urls(urls, storage_options)
 
+        if nodesplitter is split_if_steps_are_equal and rank is not None:
+            nodesplitter = split_by_node
         splitters = [splitter for splitter in (nodesplitter, workersplitter) if splitter]
         others = [splitter for splitter in splitters if own_splitter(splitter) is None]
         resampled = resampled or mode == "resampled"

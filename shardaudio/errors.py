@@ -8,6 +8,7 @@ from typing import Any
 __all__ = [
     "AudioError",
     "LabelError",
+    "RankError",
     "SampleError",
     "ShardAudioError",
     "ShardError",
@@ -75,6 +76,10 @@ class SampleError(ShardAudioError, ValueError):
 
 class LabelError(ShardAudioError, ValueError):
     """A label file cannot be read, or does not say clearly what it means."""
+
+
+class RankError(ShardAudioError, ValueError, RuntimeError):
+    """It is not clear how ranks share the data, or a rank that the others wait for fails them."""
 
 
 class StateError(ShardAudioError, ValueError):

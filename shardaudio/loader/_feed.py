@@ -16,12 +16,12 @@ from ..errors import ShardAudioError
 from ..pipeline._batched import Batched
 from ..pipeline._closures import PicklesClosures
 from ..pipeline._data_pipeline import DataPipeline
-from ..pipeline._epoch import SharedEpoch
+from ..pipeline._epoch import SharedNumbers
 from ..pipeline._scope import Scope
 from ..pipeline._snapshot import Snapshot, for_sending
 from ..storage import _retry
 
-_WHOLE_EVERY = 512  # A whole snapshot lets the main process drop the patches before it.
+_WHOLE_EVERY = 256  # A whole snapshot lets the main process drop the patches before it.
 
 
 @dataclass(slots=True)
@@ -47,41 +47,60 @@ class Parcel(NamedTuple):
     note: Note
 
 
-class Feed(PicklesClosures, IterableDataset[Parcel]):
-    """It also does DataLoader's batching, so that each batch is one parcel."""
+class SharedScope(SharedNumbers):
+    """What workers need of the loader's scope. Persistent ones see it change."""
 
-    def __init__(self, loader: DataLoader[Any], rotates: bool) -> None:
+    def __init__(self) -> None:
+        super().__init__(9)
+
+    def set(self, scope: Scope) -> None:
+        numbers = scope.epoch or 0, scope.passes[-1], scope.chosen_at, scope.version, scope.deal
+        self.numbers[:] = *numbers, scope.may_split, scope.is_unsplit, *(scope.in_group or (0, 0))
+
+    def get(self, rotates: bool) -> Scope:
+        epoch, lap, chosen_at, version, deal, may_split, is_unsplit, rank, size = self.numbers
+        return Scope(
+            epoch,
+            chosen_at=chosen_at,
+            passes=(lap,),
+            version=version,
+            deal=deal,
+            turn=lap * rotates,
+            in_group=(rank, size) if size else None,
+            may_split=bool(may_split),
+            is_unsplit=bool(is_unsplit),
+        )
+
+
+def workers_pipeline(loader: DataLoader[Any]) -> DataPipeline:
+    """It also does DataLoader's batching, so that each batch is one parcel."""
+    size = loader.batch_size
+    return DataPipeline(loader.dataset, Batched(size, None, not loader.drop_last) if size else None)
+
+
+class Feed(PicklesClosures, IterableDataset[Parcel]):
+    def __init__(self, loader: DataLoader[Any], pipeline: DataPipeline, rotates: bool) -> None:
         self.dataset = loader.dataset
-        self.epoch = SharedEpoch()
+        self.scope = SharedScope()
         self.saved: Snapshot = None
         """Where the first iteration starts."""
-        self._batch_size = loader.batch_size
-        self._drop_last = loader.drop_last
+        self._pipeline = pipeline
         self._collate = loader.collate_fn
         self._has_workers = loader.num_workers > 0
         self._rotates = rotates
         self._servers = frozenset(_retry.servers_heard)
 
-    def pipeline(self) -> DataPipeline:
-        size = self._batch_size
-        return DataPipeline(
-            self.dataset, Batched(size, None, not self._drop_last) if size else None
-        )
-
-    def scope(self, epoch: int | None, lap: int) -> Scope:
-        return Scope(epoch, passes=(lap,), turn=lap * self._rotates)
-
     def __iter__(self) -> Iterator[Parcel]:
         _retry.servers_heard.update(self._servers)
         saved, self.saved = self.saved, None
-        return self._parcels(self.scope(self.epoch.epoch, self.epoch.lap), saved)
+        return self._parcels(self.scope.get(self._rotates), saved)
 
     def _parcels(self, scope: Scope, saved: Snapshot) -> Iterator[Parcel]:
         info, tally = get_worker_info(), scope.tally
         worker = info.id if info and self._has_workers else 0
         if saved and worker < saved["turn"]:  # A DataLoader always starts with worker 0.
             yield Parcel([], Note(worker, {}, {}))
-        cursor = self.pipeline()._start(scope, saved and saved["lanes"][worker], (0, 0))
+        cursor = self._pipeline._start(scope, saved and saved["lanes"][worker])
         try:
             for number, batch in enumerate(cursor):
                 samples, is_patch = tally.output(cursor.current, batch), number % _WHOLE_EVERY > 0

@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import functools
+import dataclasses
+import json
 import sys
 import time
 import warnings
 from collections.abc import Iterator
 from typing import Any, Literal, overload
 
+import torch.distributed as dist
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from .._arguments import check_count
-from ..errors import StateError
-from ..pipeline._closures import portable
-from ..pipeline._corpus import fingerprint
+from ..errors import RankError, StateError
+from ..pipeline._corpus import fingerprints
 from ..pipeline._cursor import Course, Cursor, redeal_passes
 from ..pipeline._data_pipeline import DataPipeline, patience
-from ..pipeline._deal import Deal, OldLanes
-from ..pipeline._epoch import checked_epoch
+from ..pipeline._deal import Deal
+from ..pipeline._epoch import Clock
 from ..pipeline._fluent import FluidInterface
-from ..pipeline._lane import Lane
+from ..pipeline._lane import Lane, Rank
 from ..pipeline._scope import END, Scope, current_scope
-from ..pipeline._snapshot import Snapshot, to_json
-from ..pipeline._state import check_fit, seal, warn_of_replay
+from ..pipeline._snapshot import Snapshot, as_text, to_json
+from ..pipeline._split import has_splitter
+from ..pipeline._state import INEXACT, check_fit, refuse_inexact, warn_of_replay
 from ..pipeline._tally import Tally
-from . import _indexed, _ranks
-from ._progress import Heirs, Progress
-from ._saved import FORMAT, State, lane_of, positions, select_states
-from ._within import pipelines_within, yields_audio_batches
+from . import _even, _indexed, _saved
+from ._first_epoch import count_epochs_of, epoch_counters
+from ._lightning import is_prefetched_by_lightning
+from ._nested import has_untracked_loader, yields_audio_batches
+from ._peers import Group, Peers, peers_of
+from ._position import Position
+from ._saved import Record, State
 from ._workers import Workers
 
 
@@ -38,8 +42,12 @@ class WebLoader(DataPipeline, FluidInterface):
     """Takes DataLoader's arguments, and has the fluent methods, which run after the workers.
 
     Each `iter()` starts the next epoch. After `audio_batches`, `batch_size` defaults to None.
-    For all ranks to take equally many steps, give `steps`, which cuts an endless stream into epochs
-    of so many batches, or `even`, which pads one pass ("pad") or cuts it short ("drop").
+
+    Args:
+        steps: Cut an endless stream into epochs of so many batches, on every rank.
+        even: Give all ranks equally many batches of one pass: "pad" it, or "drop" its end.
+        group: The process group of the ranks that have this loader, if not all do.
+        gather_state: A plain `state_dict()` holds every rank's state. All ranks must call it.
     """
 
     def __init__(
@@ -48,6 +56,8 @@ class WebLoader(DataPipeline, FluidInterface):
         *args: Any,
         steps: int | None = None,
         even: Literal["pad", "drop"] | None = None,
+        group: Group = None,
+        gather_state: bool = False,
         **kw: Any,
     ) -> None:
         check_count("steps", steps)
@@ -55,266 +65,324 @@ class WebLoader(DataPipeline, FluidInterface):
             raise ValueError(f"even must be 'pad', 'drop' or None, not {even!r}")
         if steps and even:
             raise ValueError("Give steps or even, not both: steps alone makes ranks equal.")
+        if group is not None and dist.get_rank(group) < 0:
+            raise RankError("This rank is not in group=. Make the loader on its members alone.")
         if not args and yields_audio_batches(dataset):
             kw.setdefault("batch_size", None)
         if isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe):
             super().__init__(Workers(steps is not None, dataset, *args, **kw))
         else:
-            kw |= {
-                name: portable(kw[name]) for name in ("collate_fn", "worker_init_fn") if name in kw
-            }
             super().__init__(_indexed.DataLoader(dataset, *args, **kw))
+        count_epochs_of(dataset)
         self._steps, self._even = steps and int(steps), even
-        self._progress = Progress(0, 0)
-        self._epochs_seen: dict[int, int] = {}
+        self._group, self._gathers_state = group, gather_state
+        self._position: Position | None = None
+        """After the last batch delivered, or as loaded. It is only ever replaced whole."""
+        self._paused: tuple[Snapshot, Cursor] | None = None
+        """Under `steps`, the running stream and where it stands."""
+        self._loaded_ranks: list[Record] = []
         self._fingerprints: list[dict[str, Any]] | None = None
         self._has_warned = False
-        self._lineage = [Heirs()]
         if self._steps:
             self.with_length(self._steps, silent=True)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next `iter()` reads. A loaded position in it is kept."""
-        epoch = checked_epoch(epoch)
-        self._take_dataset_epoch()
-        self._choose(epoch)
+        super().set_epoch(epoch)
+
+    def compose(self, *args: Any) -> WebLoader:
+        position = self._position
+        if position and position.is_next and position.snapshot is not None:
+            raise StateError(
+                "A loader's position is that of its stages. Add them all, then load it."
+            )
+        longer: WebLoader = super().compose(*args)
+        longer._position = position if position and position.is_next else None
+        return longer
+
+    def _pickled_state(self) -> dict[str, Any]:
+        position = self._position
+        position = position and position._replace(snapshot=to_json(position.snapshot))
+        return {**self.__dict__, "_position": position, "_paused": None, "_tally": Tally()}
+
+    # Reading
 
     def __iter__(self) -> Iterator[Any]:
         self._warn_if_uneven()
-        self._upcoming()
         return self._deliver()
 
     def iterator(self) -> Iterator[Any]:
         return WebLoader.__iter__(self)
 
-    @overload
-    def state_dict(self, gather: Literal[False] = False) -> State: ...
-    @overload
-    def state_dict(self, gather: Literal[True]) -> list[State]: ...
-    def state_dict(self, gather: bool = False) -> State | list[State]:
-        """The place after the last batch delivered, as JSON-safe data.
-
-        With `gather`, which all ranks must call together, the list of every rank's state.
-        """
-        self._take_dataset_epoch()
-        progress, lane = self._progress, self._lane()
-        step, position = progress.place
-        if self._lineage[-1].epoch is not None and progress.is_next and position is None:
-            raise StateError(
-                "Batches were read from a loader made from this one by a method such as map(), "
-                "which has a position of its own. Call state_dict on the loader that you iterate."
-            )
-        fields = {
-            "epoch": progress.epoch,
-            "step": step,
-            "rank": lane.rank,
-            "world_size": lane.world_size,
-            "workers": lane.num_workers,
-            "is_over": progress.is_over,
-            "is_endless": bool(self._steps),
-            "stream_epoch": progress.stream_epoch,
-            "stages": [text for text, _ in self._outline().stages],
-            "shards": self._shards(),
-            "position": to_json(position),
-        }
-        state = seal(FORMAT, fields)
-        if not gather:
-            return state
-        return _ranks.gather(state, _ranks.own_group(lane.world_size, "state_dict(gather=True)"))
-
-    def load_state_dict(self, state: State | list[State]) -> None:
-        """Make the next `iter()` go on from a state, or from the list of every rank's state.
-
-        On the same numbers of ranks and workers, the batches are those of a run that never stopped.
-        On others, which needs the list, each sample that remained arrives once.
-        """
-        lane, outline = self._lane(), self._outline()
-        states, all_ranks = select_states(state, lane)
-        first = states[0]
-        is_elastic = lane_of(first) != lane
-        if first["is_endless"] != bool(self._steps):
-            raise StateError(
-                f"The state was made {'with' if first['is_endless'] else 'without'} steps=. Give "
-                "this loader the same, or start without the state."
-            )
-        check_fit(first, outline, self._shards(), may_adjust=is_elastic)
-        progress = Progress(first["epoch"], first["stream_epoch"], is_loaded=True)
-        progress.is_over = all(each["is_over"] for each in states)
-        step, position = max(each["step"] for each in states), first["position"]
-        twin = self._twin()
-        if is_elastic and progress.is_over:
-            position = None
-        elif is_elastic:
-            deal = Deal(lane, [lane.rank], lane.world_size)
-            position = twin._deal(progress.stream_epoch, positions(states), deal)
-        is_unfinished = not all(each["is_over"] for each in all_ranks)
-        if is_unfinished and lane.world_size > 1 and not (self._steps or self._even):
-            progress.others_have_more = functools.partial(twin._has_more, all_ranks)
-        if position is not None and not progress.is_over:
-            warn_of_replay(outline)
-        progress.place = step, position
-        self._take_dataset_epoch()
-        earlier, self._progress = self._progress, progress
-        self._lineage[-1].epoch = None
-        progress.is_chosen = (
-            earlier.is_next and earlier.is_chosen and earlier.epoch == progress.epoch
-        )
-
-    def compose(self, *args: Any) -> WebLoader:
-        self._take_dataset_epoch()
-        longer: WebLoader = super().compose(*args)
-        longer._lineage = [*self._lineage, Heirs()]
-        progress = longer._progress
-        if progress.is_next and progress.place[1] is not None:
-            raise StateError(
-                "A loader's position is that of its stages. Add them all, then load it."
-            )
-        if not progress.is_next:
-            longer._progress = progress.following(is_endless=False)
-        if (read := self._lineage[-1].epoch) is not None and read >= longer._progress.epoch:
-            longer._progress = Progress(read + 1, read + 1)
-        return longer
-
-    def _pickled_state(self) -> dict[str, Any]:
-        own = {"_progress": self._progress.detached(), "_tally": Tally()}
-        return {**self.__dict__, **own, "_epochs_seen": dict(self._epochs_seen)}
-
-    def _choose(self, epoch: int) -> None:
-        self._progress = self._progress.choose(epoch, bool(self._steps))
-        self._lineage[-1].epoch = None
-
-    def _upcoming(self) -> Progress:
-        self._take_dataset_epoch()
-        self._progress = self._progress.upcoming(bool(self._steps))
-        return self._progress
-
-    def _begin(self) -> Progress:
-        """An epoch begins with the first `next()`: frameworks call `iter()` just to check it."""
-        progress, outer = self._upcoming(), current_scope()
-        if outer and outer.epoch is not None and not self._steps and progress.place[1] is None:
-            # A loader that another one reads must give the same again when that one replays it.
-            progress.stream_epoch = outer.begin_pass(self, None).key("loader") >> 1
-        progress.is_next = False
-        for heirs in self._lineage[:-1]:
-            heirs.epoch = progress.epoch
-        self._tally.restart()
-        return progress
+    def _upcoming(self) -> Position:
+        """What the next `iter()` reads."""
+        choice = self._choice()
+        if self._position is not None:
+            return self._position.upcoming(choice, self._steps)
+        unread = max(counter.get(self._lane(), choice) for counter in epoch_counters(self))
+        return Position(choice.epoch, unread, choice.epoch).upcoming(choice, self._steps)
 
     def _deliver(self) -> Iterator[Any]:
-        progress = self._begin()
-        start, was_over = progress.place[0], progress.is_over
-        if not was_over and start < (self._steps or sys.maxsize):
-            yield from self._rest_of_epoch(progress)
+        """An epoch begins with the first `next()`: frameworks call `iter()` just to check it."""
+        outer = current_scope()
+        peers = peers_of(self._group, self._lane().world_size, "even=") if self._even else None
+        loaded_ranks, self._loaded_ranks = self._loaded_ranks, []
+        self._position = start = self._begin(outer, peers)
+        is_empty = True
+        if not start.is_over and start.step < (self._steps or sys.maxsize):
+            for batch in self._rest_of_epoch(start, outer, peers):
+                is_empty = False
+                yield batch
         # A state saved after an epoch's last batch may not know that it was the last.
-        was_at_end = was_over or progress.place[0] == start > 0
-        others_have_more = progress.others_have_more or bool
-        if was_at_end and not progress.is_chosen and not others_have_more():
+        was_at_end = is_empty and (start.is_over or start.step > 0)
+        if was_at_end and not start.is_chosen and not self._has_more(loaded_ranks):
             yield from self._deliver()
 
-    def _rest_of_epoch(self, progress: Progress) -> Iterator[Any]:
-        tally, (step, position) = self._tally, progress.place
-        cursor = progress.cursor
-        if cursor is None or cursor.is_closed:
-            cursor = self._twin()._open(progress.stream_epoch, to_json(position), tally)
-        progress.cursor = cursor if self._steps else None  # Otherwise workers end with the loop.
-        batches = self._evened(cursor, progress)
-        while step != self._steps:
+    def _begin(self, outer: Scope | None, peers: Peers | None) -> Position:
+        position = self._upcoming()._replace(is_next=False, reached_at=Clock.latest)
+        is_new_stream = position.snapshot is None
+        if outer and outer.epoch is not None and is_new_stream:
+            # A loader that another one reads must give the same again when that one replays it.
+            scope = outer.begin_pass(self, None)
+            position = position._replace(order_version=outer.version)
+            if outer.version > 1 or not self._steps:
+                stream_epoch, deal = scope.lane_key("loader") >> 1, scope.deal_key("loader") >> 1
+                position = position._replace(stream_epoch=stream_epoch, deal=deal)
+        else:
+            self._count_epoch(position)
+            if outer and (position.stream_epoch or not is_new_stream):
+                outer.tally.sums[INEXACT] = 1
+        if peers:
+            latest = _even.agree_on_epoch(peers, position.stream_epoch)
+            if is_new_stream:
+                position = position._replace(stream_epoch=latest, deal=latest)
+        self.pipeline[0].has_been_read = True
+        self._tally.restart()
+        return position._replace(is_exact=position.is_exact and not has_untracked_loader(self))
+
+    def _count_epoch(self, position: Position) -> None:
+        lane, choice = self._lane(), self._choice()
+        for counter in epoch_counters(self):
+            counter.set_for_rank(lane, choice, position.stream_epoch + 1)
+
+    def _rest_of_epoch(
+        self, position: Position, outer: Scope | None, peers: Peers | None
+    ) -> Iterator[Any]:
+        sums, cursor = self._tally.sums, self._cursor_at(position, outer)
+        batches = self._evened(cursor, position, peers)
+        is_prefetched = outer is None and is_prefetched_by_lightning()
+        while position.step != self._steps:
             began = time.perf_counter()
             batch = next(batches, END)
-            tally.sums["waiting"] += time.perf_counter() - began
+            sums["waiting"] += time.perf_counter() - began
             if batch is END:
-                self._check_end(step)
-                progress.is_over = True
+                self._check_end(position.step)
+                self._reach(position._replace(is_over=True))
                 return
-            samples = tally.output(cursor.current, batch)
-            is_padding = self._even == "pad" and _ranks.PADDING in batch
-            tally.sums["padding_batches"] += is_padding
-            tally.sums["samples"] += 0 if is_padding else samples
-            step += 1
-            progress.place = step, cursor.snapshot(False)
-            if self._progress is not progress:
-                self._progress = progress.take_over(self._progress)
+            samples = self._tally.output(cursor.current, batch)
+            is_padding = self._even == "pad" and _even.PADDING in batch
+            sums["padding_batches"] += is_padding
+            sums["samples"] += 0 if is_padding else samples
+            earlier, position = (
+                position,
+                position._replace(
+                    step=position.step + 1,
+                    snapshot=cursor.snapshot(False),
+                    is_exact=position.is_exact and INEXACT not in sums,
+                    reached_at=Clock.latest,
+                ),
+            )
+            self._reach(earlier if is_prefetched else position)
+            if self._steps:  # Otherwise workers end with the loop.
+                self._paused = position.snapshot, cursor
             yield batch
 
-    def _evened(self, cursor: Cursor, progress: Progress) -> Iterator[Any]:
-        if self._even is None:
-            return cursor
-        step, group = progress.place[0], _ranks.own_group(self._lane().world_size, "even=")
-        if self._even == "drop":
-            return (
-                cursor if group is None else _ranks.until_one_ends(cursor, group, self._tally, step)
-            )
+    def _reach(self, position: Position) -> None:
+        """A state that was loaded in the meantime holds for the next `iter()`."""
+        if not (self._position and self._position.is_next):
+            self._position = position
 
-        def first_again() -> Any:
-            return next(self._twin()._open(progress.stream_epoch, None, Tally()), END)
+    def _cursor_at(self, position: Position, outer: Scope | None) -> Cursor:
+        if self._paused and self._paused[0] is position.snapshot and not self._paused[1].is_closed:
+            return self._paused[1]
+        self._paused = None
+        scope = dataclasses.replace(self._scope(position), tally=self._tally)
+        if outer:
+            scope.may_split |= outer.may_split
+            scope.in_group = scope.in_group or outer.in_group
+            scope.is_unsplit = outer.is_unsplit
+        return self._open(scope, to_json(position.snapshot))
 
-        return _ranks.until_all_end(cursor, group, first_again if step else None)
+    def _open(self, scope: Scope, snapshot: Snapshot) -> Cursor:
+        """The cursor gets a copy of the loader. With a cycle, workers would outlive it."""
+        stages = copy.copy(self)
+        return Cursor(stages, scope, stages._course(scope), snapshot)
 
-    def _check_end(self, step: int) -> None:
-        may_be_empty = any(each._may_be_empty for each in self._datasets())
-        if self._steps or (not step and self._tally.sums["continued"] and not may_be_empty):
-            raise self._tally.all_dropped()
+    def _scope(self, position: Position) -> Scope:
+        return Scope(
+            position.stream_epoch,
+            chosen_at=sys.maxsize if self._steps else self._choice().time,
+            version=position.order_version,
+            deal=position.deal,
+            in_group=self._rank_in_group(),
+            may_split=bool(self._steps or self._even),
+        )
 
-    def _twin(self) -> WebLoader:
-        """A copy for a cursor to hold. Were that a cycle, workers would outlive their loader."""
-        progress, self._progress = self._progress, Progress(0, 0)
-        twin, self._progress = copy.copy(self), progress
-        return twin
-
-    def _course(self) -> Course:
-        course = super()._course()
+    def _course(self, scope: Scope) -> Course:
+        course = super()._course(scope)
         if not self._steps:
             return course
         return Course(course.stages, sys.maxsize, None, patience(self._lane().world_size), True)
 
-    def _open(self, epoch: int, position: Snapshot, tally: Tally) -> Cursor:
-        return Cursor(self, Scope(epoch, tally=tally), self._course(), position)
+    def _evened(self, cursor: Cursor, position: Position, peers: Peers | None) -> Iterator[Any]:
+        batches = map(_even.require_dict, cursor) if self._even == "pad" else cursor
+        if peers is None:
+            return batches
+        if self._even == "drop":
+            return _even.until_one_ends(batches, peers, position.step, self._tally)
 
-    def _deal(self, epoch: int, olds: OldLanes, deal: Deal) -> Snapshot:
-        return redeal_passes(self, Scope(epoch), self._course(), olds, deal)[0]
+        def first_again() -> Any:
+            return next(self._open(self._scope(position), None), END)
 
-    def _has_more(self, states: list[State]) -> bool:
-        """Whether any rank has a batch left. Where that cannot be tried, the states tell."""
-        lane, epoch = self._lane(), states[0]["stream_epoch"]
-        # Pooled, what each lane would drop at its end could make up a batch.
-        if lane not in map(lane_of, states) or not self._outline().drops_rest:
-            with contextlib.suppress(StateError):
-                everything = self._deal(epoch, positions(states), Deal(lane, [0], 1))
-                return next(self._open(epoch, everything, Tally()), END) is not END
-        return any(each["is_over"] for each in states)
+        return _even.until_all_end(batches, peers, position.step, first_again)
 
-    def _datasets(self) -> list[DataPipeline]:
-        return list(pipelines_within(getattr(self.pipeline[0], "dataset", None)))
+    def _check_end(self, step: int) -> None:
+        may_be_empty = any(each._may_be_empty for each in self._pipelines())
+        if self._steps or (not step and self._tally.sums["continued"] and not may_be_empty):
+            raise self._tally.all_dropped()
+
+    # Ranks
+
+    def _rank_in_group(self) -> Rank | None:
+        group = self._group
+        return None if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
     def _lane(self) -> Lane:
-        lanes = [each._lanes.find() for each in self._datasets() or [self]]
-        rank, world_size, _, _ = max(lanes, key=lambda lane: lane.world_size)
-        return Lane(rank, world_size, 0, max(getattr(self.pipeline[0], "num_workers", 0), 1))
-
-    def _shards(self) -> list[dict[str, Any]]:
-        if self._fingerprints is None:
-            self._fingerprints = list(map(fingerprint, self._outline().corpora))
-        return self._fingerprints
-
-    def _take_dataset_epoch(self) -> None:
-        """Follow a `set_epoch` that was called on a dataset within since the last look."""
-        epochs = []
-        for shared in (each._shared_epoch for each in self._datasets()):
-            if shared.changes != self._epochs_seen.get(id(shared), 0):
-                self._epochs_seen[id(shared)] = shared.changes
-                epochs.append(shared.epoch or 0)
-        if epochs:
-            self._choose(max(epochs))
+        finders = (each._lanes for each in self._pipelines() if each._lanes.given)
+        finder = max(finders, key=lambda finder: finder.find().world_size, default=self._lanes)
+        rank, world_size, _, _ = finder.find(self._rank_in_group())
+        return Lane(rank, world_size, 0, max(self.pipeline[0].num_workers, 1))
 
     def _warn_if_uneven(self) -> None:
-        datasets = self._datasets()
-        is_counted = any(each.nsamples > 0 for each in (self, *datasets))
-        if self._steps or self._even or self._has_warned or is_counted or not datasets:
+        pipelines, world_size = self._pipelines(), self._lane().world_size
+        if self._steps or self._even or self._has_warned or world_size == 1:
             return
-        if (world_size := self._lane().world_size) > 1:
+        is_counted = any(each.nsamples > 0 for each in pipelines) or current_scope()
+        if not is_counted and any(has_splitter(each.pipeline, "rank") for each in pipelines):
             self._has_warned = True
             warnings.warn(
                 f"The {world_size} ranks may take different numbers of steps, which makes DDP "
                 "hang. Give WebLoader steps=N to train, or even='pad' to evaluate.",
                 stacklevel=3,
             )
+
+    # Saving and loading
+
+    @overload
+    def state_dict(self, gather: Literal[False] | None = None) -> State: ...
+    @overload
+    def state_dict(self, gather: Literal[True]) -> list[State]: ...
+    def state_dict(self, gather: bool | None = None) -> State | list[State]:
+        """The place after the last batch delivered, as JSON-safe data.
+
+        Args:
+            gather: True gives the list of every rank's state, and all ranks must call it together.
+                False gives this rank's, and may be called from any thread or signal handler. By
+                default, one state holds every rank's if the loader has `gather_state=True`.
+        """
+        lane = self._lane()
+        record = _saved.record_of(
+            self._position_to_save(),
+            lane,
+            is_endless=bool(self._steps),
+            stages=[text for text, _ in self._outline().stages],
+            shards=self._shards(),
+        )
+        records = [record]
+        gathers = self._gathers_state if gather is None else gather
+        if gathers and (peers := peers_of(self._group, lane.world_size, "gathering states")):
+            records = list(map(json.loads, peers.gather(as_text(record).encode())))
+        return [_saved.state_of([each]) for each in records] if gather else _saved.state_of(records)
+
+    def _position_to_save(self) -> Position:
+        position, choice = self._position, self._choice()
+        if position is None and hasattr(self.pipeline[0], "has_been_read") and not choice.time:
+            raise StateError(
+                "Batches were read from a loader that shares this one's workers, by way of a "
+                "method such as map(), and has a position of its own. Call state_dict on the "
+                "loader that you iterate."
+            )
+        if position is None:
+            return self._upcoming()
+        if position.is_next or choice.time > position.reached_at:
+            return position.upcoming(choice, self._steps)
+        return position
+
+    def load_state_dict(self, state: State | list[State]) -> None:
+        """Make the next `iter()` go on from a state, or from the list of every rank's state.
+
+        On the same numbers of ranks and workers, the batches are those of a run that never stopped.
+        On others, which needs every rank's state, each sample that remained arrives once.
+        """
+        lane, outline = self._lane(), self._outline()
+        records, all_ranks = _saved.select_records(state, lane)
+        is_elastic = _saved.lane_of(records[0]) != lane
+        if records[0]["is_endless"] != bool(self._steps):
+            raise StateError(
+                f"The state was made {'without' if self._steps else 'with'} steps=. Give this "
+                "loader the same, or start without the state."
+            )
+        check_fit(records[0], outline, self._shards(), may_adjust=is_elastic)
+        position = _saved.position_of(records[0])._replace(
+            step=max(each["step"] for each in records),
+            is_over=all(each["is_over"] for each in records),
+            is_exact=all(map(self._is_exact, records)),
+        )
+        if not position.is_exact:
+            raise refuse_inexact()
+        if is_elastic:
+            deal = Deal(lane, [lane.rank], lane.world_size)
+            dealt = None if position.is_over else self._deal(records, deal)
+            position = position._replace(snapshot=dealt)
+        if position.snapshot is not None and not position.is_over:
+            warn_of_replay(outline)
+        # Of an earlier set_epoch, only one that names the state's own epoch still holds.
+        choice, upcoming = self._choice(), self._upcoming()
+        still_holds = upcoming.is_chosen and choice.epoch == position.epoch
+        self._position = position._replace(chosen_at=0 if still_holds else choice.time)
+        self._paused = None
+        self._loaded_ranks = [] if self._steps or self._even else all_ranks
+
+    def _is_exact(self, record: Record) -> bool:
+        """A state of version 1 does not say."""
+        if record["is_exact"] is not None:
+            return bool(record["is_exact"])
+        inner = (each for each in self._pipelines()[1:] if isinstance(each, WebLoader))
+        return not (record["epoch"] and any(each._steps for each in inner))
+
+    def _deal(self, records: list[Record], deal: Deal) -> Snapshot:
+        scope = self._scope(_saved.position_of(records[0]))
+        return redeal_passes(self, scope, self._course(scope), _saved.snapshots(records), deal)[0]
+
+    def _has_more(self, records: list[Record]) -> bool:
+        """Whether any of these ranks has a batch left. One that has run out then waits for them."""
+        if len(records) < 2 and self._lane().world_size == 1:
+            return False
+        if all(each["is_over"] for each in records):
+            return False
+        lane = self._lane()
+        # Pooled, what each lane would drop at its end could make up a batch.
+        may_pool = lane not in map(_saved.lane_of, records) or not self._outline().drops_rest
+        if may_pool and not _saved.what_differs(records):
+            try:
+                everything = self._deal(records, Deal(lane, [0], 1))
+                scope = self._scope(_saved.position_of(records[0]))
+                return next(self._open(scope, everything), END) is not END
+            except StateError:
+                pass
+        return any(each["is_over"] for each in records)
+
+    def _shards(self) -> list[dict[str, Any]]:
+        if self._fingerprints is None:
+            self._fingerprints = fingerprints(self._outline().corpora)
+        return self._fingerprints

@@ -21,7 +21,9 @@ from ..pipeline._resumable import Outline, Resumable, Source
 from ..pipeline._scope import Scope, current_scope
 from ..pipeline._snapshot import Deferred, Snapshot, merge
 from ..storage import _retry
-from ._feed import Feed, Note, Parcel, StartWorker, unchanged
+from ._feed import Feed, Note, Parcel, SharedScope, StartWorker, unchanged, workers_pipeline
+from ._indexed import generator_for_workers
+from ._sending import Send, starting_workers
 
 
 class _WorkerTracebackError(Exception):
@@ -47,11 +49,12 @@ class Workers(DataLoader[Any], Resumable):
         self._arguments.update(
             batch_size=None,
             drop_last=False,
-            collate_fn=unchanged,
+            collate_fn=Send() if self.num_workers else unchanged,
             worker_init_fn=StartWorker(portable(self.worker_init_fn)),
             persistent_workers=self.persistent_workers or (is_endless and self.num_workers > 0),
         )
         self._is_endless = is_endless
+        self._pipeline = workers_pipeline(self)
         self._kept: DataLoader[Parcel] | None = None
         self._reader: weakref.ref[Source] | None = None
 
@@ -63,30 +66,31 @@ class Workers(DataLoader[Any], Resumable):
         return {**self.__dict__, "_kept": None, "_reader": None}
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._start(current_scope() or Scope(0, passes=(0,)), None, (0, 0))
+        return self._start(current_scope() or Scope(0, passes=(0,)), None)
 
-    def _start(self, scope: Scope, saved: Snapshot, lane: tuple[int, int]) -> Source:
+    def _start(self, scope: Scope, saved: Snapshot) -> Source:
         epoch, lap = scope.epoch or 0, scope.passes[-1]
         # Restarting workers that an earlier iterator still reads would hand it another epoch.
         is_in_use = self._reader is not None and self._reader() is not None
         loader = None if saved or is_in_use else self._kept
         if loader is None:
             self._kept = None
-            changed: dict[str, Any] = {"dataset": Feed(self, self._is_endless)}
+            changed: dict[str, Any] = {"dataset": Feed(self, self._pipeline, self._is_endless)}
             if self.generator is None:
                 # Drawing workers' seeds from torch's own generator would, in a resumed run, put
                 # the model's dropout out of step.
                 place = epoch, lap, saved and saved["given"], LaneFinder().find().rank
                 seed = make_key(torch.initial_seed(), *place)
-                changed["generator"] = torch.Generator().manual_seed(seed)
+                changed["generator"] = generator_for_workers(seed)
             loader = DataLoader(**self._arguments | changed)
             self._kept = loader if loader.persistent_workers else None
         feed: Any = loader.dataset
-        feed.epoch.set(epoch, lap)
+        feed.scope.set(scope)
         feed.saved = saved
         scope.tally.lanes = self.lanes
         saved = saved or {"given": 0, "turn": 0, "lanes": [None] * self.lanes}
-        deliveries = _Deliveries(iter(loader), scope, saved, self._is_endless)
+        with starting_workers():
+            deliveries = _Deliveries(iter(loader), scope, saved, self._is_endless)
         self._reader = weakref.ref(deliveries)
         return deliveries
 
@@ -96,14 +100,15 @@ class Workers(DataLoader[Any], Resumable):
             for rank, old in olds.items()
             for worker in range(rank.num_workers)
         }
-        feed = Feed(self, self._is_endless)
-        inner = feed.scope(scope.epoch, scope.passes[-1])
-        dealt = feed.pipeline()._redeal(inner, lanes, deal.to_workers(self.lanes))
+        shared = SharedScope()
+        shared.set(scope)
+        inner = shared.get(self._is_endless)
+        dealt = self._pipeline._redeal(inner, lanes, deal.to_workers(self.lanes))
         given = max((old["given"] for old in olds.values() if isinstance(old, dict)), default=0)
         return [{"given": given, "turn": 0, "lanes": dealt}]
 
     def _outline(self) -> Outline:
-        result = Feed(self, self._is_endless).pipeline()._outline()
+        result = self._pipeline._outline()
         result.can_recall = False
         return result
 

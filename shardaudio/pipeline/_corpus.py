@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import hashlib
 import os
 import re
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import ShardAudioError
@@ -12,7 +18,7 @@ from ..storage._address import Address
 from ..storage._redact import redact
 from ._resumable import Corpus
 
-_PROBES = 4
+_PROBES, _FEW_CORPORA, _THREADS = 4, 8, 8
 _PROBE_BYTES = 4096
 _PROBE_TIMEOUT = 5
 _FILE_IN_COMMAND = re.compile(r"[^\s/'\"=]+\.(?:tar|tgz|tbz2?|txz|zip)[.\w]*")
@@ -42,15 +48,36 @@ def _probe(url: str, corpus: Corpus) -> str | None:
         return None
 
 
-def fingerprint(corpus: Corpus) -> dict[str, Any]:
-    """Names alone would take train/0.tar for dev/0.tar, so a few shards are looked into."""
-    urls = [str(url) for url in corpus.urls]
-    probed = urls[:: max(-(-len(urls) // _PROBES), 1)]
-    return {
-        "count": len(urls),
-        "names": _digest(b"\n".join(map(stable_name, urls))),
-        "probes": [_probe(url, corpus) for url in probed],
-    }
+def fingerprints(corpora: Sequence[Corpus]) -> list[dict[str, Any]]:
+    """Names alone would take train/0.tar for dev/0.tar, so a few shards of each are looked into.
+
+    That happens in threads, and what has not answered in time stays unknown. A signal handler may
+    have interrupted the very code that a remote read waits for.
+    """
+    results: list[dict[str, Any]] = []
+    jobs: deque[tuple[list[str | None], int, str, Corpus]] = deque()
+    for corpus in corpora:
+        urls = [str(url) for url in corpus.urls]
+        probed = urls[:: max(-(-len(urls) // _PROBES), 1)]
+        probes: list[str | None] = [None] * len(probed)
+        names = _digest(b"\n".join(map(stable_name, urls)))
+        results.append({"count": len(urls), "names": names, "probes": probes})
+        chosen = probed if len(corpora) <= _FEW_CORPORA else probed[:1]
+        jobs += [(probes, number, url, corpus) for number, url in enumerate(chosen)]
+    deadline = time.monotonic() + _PROBE_TIMEOUT
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while time.monotonic() < deadline:
+                probes, number, url, corpus = jobs.popleft()
+                probes[number] = _probe(url, corpus)
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(len(jobs), _THREADS))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    return copy.deepcopy(results)
 
 
 def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:

@@ -1,95 +1,112 @@
-"""Epoch numbers in shared memory, which workers see change, also persistent ones."""
+"""What a dataset knows of epochs. It lies in shared memory, so that any loader's workers see it.
+
+`set_epoch` *chooses* an epoch. Without a further choice, each pass counts on from there.
+"""
 
 from __future__ import annotations
 
 import operator
 import os
+import time
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawArray
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._lane import Lane
 
-_UNSET = -1
+_RANK_SLOTS, _WORKER_SLOTS = 8, 32
 
 
-def checked_epoch(epoch: int) -> int:
-    if operator.index(epoch) < 0:
-        raise ValueError(f"An epoch must be at least 0, not {epoch}.")
-    return operator.index(epoch)
+class Choice(NamedTuple):
+    """A call of `set_epoch`. Of several, the latest holds. `Choice()` stands for none."""
+
+    time: int = 0
+    epoch: int = 0
+
+
+class Clock:
+    """Puts calls of `set_epoch` in order, even if the system's clock stands still or goes back."""
+
+    latest = 0
+
+    @classmethod
+    def tick(cls) -> int:
+        cls.latest = max(time.time_ns(), cls.latest + 1)
+        return cls.latest
 
 
 class SharedNumbers:
     """Shared with child processes. Any other pickle is a copy."""
 
-    def __init__(self, values: list[int]) -> None:
-        self._own(values)
+    def __init__(self, count: int) -> None:
+        self._own(count)
 
-    def _own(self, values: list[int]) -> None:
-        self._cell, self._owner = RawArray("q", values), os.getpid()
+    def _own(self, values: list[int] | int) -> None:
+        self.numbers, self._owner = RawArray("q", values), os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         is_for_child = get_spawning_popen() is not None
-        return {**self.__dict__, "_cell": self._cell if is_for_child else self._cell[:]}
+        return {**self.__dict__, "numbers": self.numbers if is_for_child else self.numbers[:]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if isinstance(state["_cell"], list):
-            self._own(state["_cell"])
+        if isinstance(state["numbers"], list):
+            self._own(state["numbers"])
 
 
-class SharedEpoch(SharedNumbers):
-    """Holds an epoch and a lap: how often a loader has restarted its workers within that epoch.
+class ChosenEpoch(SharedNumbers):
+    """It follows its `origin` whenever that was set last, and never changes it."""
 
-    It follows its `origin` whenever that was set last, and never changes it.
+    def __init__(self, origin: ChosenEpoch | None = None) -> None:
+        super().__init__(2)
+        self._origins: list[ChosenEpoch] = [*origin._origins, origin] if origin else []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        Clock.latest = max(Clock.latest, self.numbers[0])
+
+    def get(self) -> Choice:
+        return max(Choice(*each.numbers) for each in (*self._origins, self))
+
+    def set(self, epoch: int) -> None:
+        if operator.index(epoch) < 0:
+            raise ValueError(f"An epoch must be at least 0, not {epoch}.")
+        if self._owner != os.getpid():  # Ranks started from one parent must not share a cell.
+            self._own(2)
+        self.numbers[:] = Clock.tick(), operator.index(epoch)
+
+
+class NextEpoch(SharedNumbers):
+    """The first epoch that each lane has not read. It outlives workers that are made anew.
+
+    Lanes count alone, and may disagree. So a count never decides which lane gets which samples.
     """
 
-    def __init__(self, origin: SharedEpoch | None = None) -> None:
-        # The epoch, the lap, how often they were set, and how often the origins' were by then.
-        super().__init__([_UNSET, 0, 0, 0])
-        self._origins: list[SharedEpoch] = [*origin._origins, origin] if origin else []
-
-    @property
-    def epoch(self) -> int | None:
-        epoch, changes = None, 0
-        for each in (*self._origins, self):
-            own, _, count, changes_then = each._cell
-            if count and changes_then == changes:
-                epoch = own
-            changes += count
-        return epoch
-
-    @property
-    def lap(self) -> int:
-        lap: int = self._cell[1]
-        return lap
-
-    @property
-    def changes(self) -> int:
-        return sum(each._cell[2] for each in (*self._origins, self))
-
-    def set(self, epoch: int, lap: int = 0) -> None:
-        epoch = checked_epoch(epoch)
-        if self._owner != os.getpid():  # Ranks started from one parent must not share a cell.
-            self._own(self._cell[:])
-        count = self._cell[2]
-        self._cell[:] = epoch, lap, count + 1, self.changes - count
-
-
-class StartCounts(SharedNumbers):
-    """How often each lane has started. It outlives workers that a loader makes anew each epoch."""
-
-    _SLOTS = 256
-
     def __init__(self) -> None:
-        super().__init__([0] * self._SLOTS)
+        super().__init__(2 * _RANK_SLOTS * _WORKER_SLOTS)
+        self._derived: dict[str, NextEpoch] = {}
 
-    def __getitem__(self, lane: Lane) -> int:
-        count: int = self._cell[self._slot(lane)]
-        return count
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_derived": {}}
 
-    def __setitem__(self, lane: Lane, count: int) -> None:
-        self._cell[self._slot(lane)] = count
+    def derived(self, stages: str) -> NextEpoch:
+        """That of a copy with these further stages, which a program may make anew each epoch."""
+        if stages not in self._derived:
+            self._derived[stages] = NextEpoch()
+        return self._derived[stages]
 
-    def _slot(self, lane: Lane) -> int:
-        return (lane.rank * lane.num_workers + lane.worker) % self._SLOTS
+    def get(self, lane: Lane, choice: Choice) -> int:
+        since, epoch = self.numbers[_slot(lane)]
+        return int(max(epoch, choice.epoch)) if since >= choice.time else choice.epoch
+
+    def set(self, lane: Lane, choice: Choice, epoch: int) -> None:
+        self.numbers[_slot(lane)] = choice.time, epoch
+
+    def set_for_rank(self, lane: Lane, choice: Choice, epoch: int) -> None:
+        for worker in range(_WORKER_SLOTS):
+            self.set(lane._replace(worker=worker), choice, epoch)
+
+
+def _slot(lane: Lane) -> slice:
+    start = 2 * (lane.rank % _RANK_SLOTS * _WORKER_SLOTS + lane.worker % _WORKER_SLOTS)
+    return slice(start, start + 2)

@@ -6,11 +6,11 @@ import functools
 from typing import Any
 
 from ..errors import StateError
-from ._corpus import fingerprint
+from ._corpus import fingerprints
 from ._cursor import Cursor
 from ._resumable import Outline
 from ._snapshot import to_json
-from ._state import check_fit, seal, unseal, warn_of_replay
+from ._state import INEXACT, check_fit, refuse_inexact, seal, unseal, warn_of_replay
 
 _FORMAT = "shardaudio.iterator"
 # Below this it is a trial on a few bad samples, where webdataset programs expect to get nothing.
@@ -43,7 +43,7 @@ class OutermostCursor(Cursor):
         outline = self._outline
         return {
             "stages": [text for text, _ in outline.stages],
-            "shards": list(map(fingerprint, outline.corpora)),
+            "shards": fingerprints(outline.corpora),
             "lane": list(self._pipeline._lanes.find()),
         }
 
@@ -54,6 +54,8 @@ class OutermostCursor(Cursor):
         if not self._given and (current := self._pass or self._begin()):
             current.settle()
         place = {"epoch": scope.epoch, "chosen": scope.chosen, "position": self.snapshot(False)}
+        place |= {"further": scope.further, "order_version": scope.version}
+        place["is_exact"] = INEXACT not in scope.tally.sums
         place["starts"] = [stage._times_started for stage in self._outline.counting]
         return seal(_FORMAT, to_json(self._fit | place))
 
@@ -68,8 +70,13 @@ class OutermostCursor(Cursor):
                     *state["lane"], *self._fit["lane"]
                 )
             )
+        if not state.get("is_exact", True):
+            raise refuse_inexact()
         warn_of_replay(outline)
-        self._scope.epoch, self._scope.chosen = state["epoch"], dict(state["chosen"])
+        scope = self._scope
+        scope.epoch, scope.deal, scope.chosen = state["epoch"], state["epoch"] or 0, state["chosen"]
+        scope.further, scope.version = state.get("further", 0), state.get("order_version", 1)
+        self._pipeline._count_pass(scope)
         for stage, count in zip(self._outline.counting, state.get("starts", ()), strict=False):
             stage._count_from(count)
         self._go_to(state["position"])

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from types import GeneratorType
 from typing import Any
 
@@ -106,9 +107,10 @@ def _open_source(
     if head_length(stages):
         head = Head(stages, run, invoke, saved)
         return head, head.values(), head.recall
+    scope = replace(run.scope, split_later=Context(run, (), stages[1:]).splits_later())
     if not is_resumable(stages[0]):
-        return None, run.feed(enumerate(run.scope.iterate(lambda: invoke(stages[0])))), iter
-    source = stages[0]._start(run.scope, saved, Context(run, (), stages[1:]).own_lane())
+        return None, run.feed(enumerate(scope.iterate(lambda: invoke(stages[0])))), iter
+    source = stages[0]._start(scope, saved)
     values = run.feed((source.current, value) for value in source)
     return source, values, lambda ids: run.feed(source.recall(ids))
 

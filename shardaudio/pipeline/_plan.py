@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import webdataset
-from torch.utils.data import DataLoader
 from webdataset import filters
 
 from ._batched import _unbatched
 from ._expand import Expand, Stateless
 from ._foreign import Foreign, Invoke, Opaque
+from ._nesting import parts_of
 from ._read import ReadShards, tarfile_samples
 from ._slice import Slice
-from ._split import own_splitter
+from ._split import Split, has_splitter, own_splitter
 from ._stage import Stage
 
 _ONE_TO_ONE = [
@@ -33,20 +33,18 @@ def plan(pipeline: Sequence[Any], invoke: Invoke) -> list[Any]:
         splitter = own_splitter(given)
         if splitter is None:
             stages.append(_as_stage(given, invoke))
-        elif not any(stage is splitter for stage in stages) and not _splits(pipeline[0], given):
+        elif not _splits(pipeline[0], splitter.splits) and not any(
+            isinstance(stage, Split) and stage.splits == splitter.splits for stage in stages
+        ):
             stages.append(splitter)
     return stages
 
 
-def _splits(source: Any, splitter: Any) -> bool:
-    """Whether a pipeline, each dataset of a mix, or a loader's dataset has this splitter."""
-    if isinstance(source, webdataset.DataPipeline):
-        first, *rest = source.pipeline
-        return any(stage is splitter for stage in rest) or _splits(first, splitter)
-    if isinstance(source, DataLoader):
-        return _splits(source.dataset, splitter)
-    parts = getattr(source, "datasets", None)
-    return isinstance(parts, list | tuple) and {_splits(it, splitter) for it in parts} == {True}
+def _splits(source: Any, level: str) -> bool:
+    """Whether the source, or each dataset that it reads from, has such a splitter."""
+    if isinstance(source, webdataset.DataPipeline) and has_splitter(source.pipeline, level):
+        return True
+    return {_splits(part, level) for part in parts_of(source)} == {True}
 
 
 def _as_stage(given: Any, invoke: Invoke) -> Stage:

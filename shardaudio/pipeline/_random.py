@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _MASK = (1 << 64) - 1
 
@@ -18,6 +22,11 @@ def draw_below(key: int, counter: int, bound: int) -> int:
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
     return (x ^ x >> 31) * bound >> 64
+
+
+def shuffled(values: Sequence[T], key: int) -> list[T]:
+    order = sorted(range(len(values)), key=lambda index: draw_below(key, index, _MASK))
+    return [values[index] for index in order]
 
 
 def draw_for(key: int, sample_id: object) -> float:

@@ -71,8 +71,7 @@ class Resumable:
         """False for a user's subclass that iterates in a way of its own."""
         return True
 
-    def _start(self, scope: Scope, saved: Snapshot, lane: tuple[int, int]) -> Source:
-        """`lane` is the (rank, worker) that may set this source's draws apart."""
+    def _start(self, scope: Scope, saved: Snapshot) -> Source:
         raise NotImplementedError
 
     def _redeal(self, scope: Scope, olds: OldLanes, deal: Deal) -> list[Snapshot]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import webdataset
 
 from ..storage._urls import Urls, expand_urls
-from ._epoch import StartCounts
+from ._epoch import Choice, NextEpoch
 from ._lane import LaneFinder
 from ._random import draw_below, make_key, plain_seed
 from ._resumable import CountsEpochs
@@ -53,22 +53,22 @@ class ResampledShards(webdataset.ResampledShards, CountsEpochs):
         self.deterministic = deterministic
         self.epoch = -1
         self._lanes = LaneFinder()
-        self._starts = StartCounts()
+        self._starts = NextEpoch()
 
     def __iter__(self) -> Iterator[dict[str, str]]:
         return (shard for _, shard in self._draw(enclosing_scope()))
 
     @property
     def _times_started(self) -> int:
-        return self._starts[self._lanes.find()]
+        return self._starts.get(self._lanes.find(), Choice())
 
     def _count_from(self, times_started: int) -> None:
-        self._starts[self._lanes.find()] = times_started
+        self._starts.set(self._lanes.find(), Choice(), times_started)
 
     def _draw(self, scope: Scope) -> Iterator[tuple[int, dict[str, str]]]:
         """Each shard comes with an id, which tells it from other draws of the same shard."""
         self.epoch += 1
-        lane = self._lanes.find()
+        lane = self._lanes.find(scope.in_group)
         who = (lane.rank, lane.worker) if self.worker_seed is None else int(self.worker_seed())
         if scope.epoch is not None:
             key = scope.own_key("resample", plain_seed(self.seed), who)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from ._random import draw_below, make_key, plain_seed
+from ._read import ReadShards
 from ._resumable import CountsEpochs
 from ._slice import Slice
 from ._stage import Context, Handler, Selector
@@ -64,15 +66,39 @@ class Shuffle(Selector):
 
     def _key(self, context: Context) -> int:
         scope = context.run.scope
-        if self.rng is not None and scope.epoch is None:
-            return scope.choose(f"rng {len(context.before)}", self.rng.getrandbits(48))
-        is_sliced = any(type(stage) is Slice for stage in context.after)
-        if self.seed is not None and type(self) is Shuffle and is_sliced:
-            return make_key(plain_seed(self.seed))  # It picks a subset, which must not change.
-        if self.seed is not None:
-            return scope.key("shuffle", seed=plain_seed(self.seed))
-        earlier = sum(isinstance(stage, Shuffle) for stage in context.before)
-        return context.key("shuffle", earlier, context.own_lane())
+        if self.rng is not None and scope.epoch is None and not _follows_deal(context):
+            return _renewed(
+                scope.choose(f"rng {len(context.before)}", self.rng.getrandbits(48)), context
+            )
+        if self.seed is None:
+            earlier = sum(isinstance(stage, Shuffle) for stage in context.before)
+            return context.key("shuffle", earlier, context.own_lane())
+        seed = plain_seed(self.seed)
+        if type(self) is Shuffle and any(type(stage) is Slice for stage in context.after):
+            return make_key(seed)  # It picks a subset, which must not change.
+        if _may_meet_foreign_splitter(context):
+            return make_key(seed, scope.deal_key("shuffle"))
+        return context.seeded_key("shuffle", seed=seed)
+
+
+def _follows_deal(context: Context) -> bool:
+    return context.is_dealt_to("rank") and context.run.scope.version > 1
+
+
+def _renewed(key: int, context: Context) -> int:
+    return key if context.is_dealt_to("worker") else context.run.scope.renewed(key)
+
+
+def _may_meet_foreign_splitter(context: Context) -> bool:
+    """Whether a user's stage may divide these shards among lanes that count passes apart."""
+    scope, lane = context.run.scope, context.run.lane
+    stages = [*context.before[1:], *context.after]
+    levels = {stage.splits for stage in stages} | scope.split_later
+    has_ranks = lane.world_size > 1 and "rank" not in levels
+    has_workers = lane.num_workers > 1 and "worker" not in levels and scope.epoch is None
+    later = itertools.dropwhile(lambda stage: not stage.is_opaque, context.after)
+    is_before_reader = any(isinstance(stage, ReadShards) for stage in later)
+    return scope.version > 1 and (has_ranks or has_workers) and is_before_reader
 
 
 class DetShuffle(Shuffle, CountsEpochs):
@@ -94,7 +120,8 @@ class DetShuffle(Shuffle, CountsEpochs):
     def _key(self, context: Context) -> int:
         scope = context.run.scope
         self.epoch += 1
-        if scope.epoch is not None:
+        if scope.epoch is not None or _follows_deal(context):
             return super()._key(context)
         self.epoch = scope.choose(f"detshuffle {len(context.before)}", self.epoch)
-        return make_key(plain_seed(self.seed), self.epoch)
+        key = make_key(plain_seed(self.seed), self.epoch)
+        return key if _may_meet_foreign_splitter(context) else _renewed(key, context)

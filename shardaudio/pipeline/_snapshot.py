@@ -20,8 +20,10 @@ from ._ids import Id, from_json
 Snapshot: TypeAlias = Any
 Packed: TypeAlias = dict[str, Any]
 
+VERSION = 2
+"""Of saved states."""
 
-_WHOLE, _PATCH = "<ids>", "<patch>"
+_WHOLE, _PATCH, _ITEMS = "<ids>", "<patch>", "<items>"
 
 as_text = json.JSONEncoder(
     separators=(",", ":"), check_circular=False, default=operator.index
@@ -45,6 +47,11 @@ def patch(ids: list[Id], changed: set[int]) -> Snapshot:
     return {_PATCH: (len(ids), places, [ids[index] for index in places])}
 
 
+def changed_items(items: list[tuple[int, Snapshot]]) -> Snapshot:
+    """A patch to a list of snapshots, of which the others are as they were."""
+    return {_ITEMS: items}
+
+
 class Deferred:
     """A part that costs something to work out, so that it is left until a state is asked for."""
 
@@ -64,6 +71,10 @@ def merge(old: Snapshot, new: Snapshot) -> Snapshot:
         ids[length:] = [None] * (length - len(ids))
         for index, id in zip(places, changes, strict=True):
             ids[index] = id
+        return old
+    if kind is dict and _ITEMS in new:
+        for index, item in new[_ITEMS]:
+            old[index] = merge(old[index], item)
         return old
     if kind is dict and type(old) is dict:
         return {name: merge(old.get(name), value) for name, value in new.items()}

@@ -87,27 +87,40 @@ class Context:
         groups.replace((tuple(dict(pairs)), list(dict(pairs).values())) for pairs in lists if pairs)
         return self.memory
 
-    def _splits_later(self, level: str) -> bool:
-        return any(isinstance(stage, Stage) and stage.splits == level for stage in self.after)
+    def splits_later(self) -> frozenset[str]:
+        """The levels by which this stage's output is split, here or in an enclosing pipeline."""
+        levels = (stage.splits for stage in self.after if isinstance(stage, Stage))
+        return self.run.scope.split_later.union(filter(None, levels))
+
+    def is_dealt_to(self, level: str) -> bool:
+        """Whether several ranks, or workers, each take a share of this stage's output."""
+        lane = self.run.lane
+        count = lane.world_size if level == "rank" else lane.num_workers
+        return count > 1 and level in self.splits_later()
 
     def own_lane(self) -> tuple[int, int]:
-        """(rank, worker), with 0 for whichever a later stage splits by: those lanes must agree."""
-        lane = self.run.lane
+        """(rank, worker), with 0 for whichever must agree on this stage's output."""
+        lane, levels = self.run.lane, self.splits_later()
         return (
-            0 if self._splits_later("rank") else lane.rank,
-            0 if self._splits_later("worker") else lane.worker,
+            0 if "rank" in levels or self.run.scope.ranks_alike else lane.rank,
+            0 if "worker" in levels else lane.worker,
         )
 
     def key(self, *salt: object) -> int:
         """A key that differs each epoch, even where nobody says which epoch it is."""
-        scope, lane = self.run.scope, self.run.lane
-        is_dealt_to_ranks = lane.world_size > 1 and self._splits_later("rank")
-        is_dealt_to_workers = lane.num_workers > 1 and self._splits_later("worker")
-        if not (is_dealt_to_ranks or is_dealt_to_workers):
-            return scope.own_key(*salt) if scope.is_repeatable else scope.random_key(*salt)
-        if scope.is_repeatable or is_dealt_to_ranks:
-            return scope.key(*salt, 0)
-        return scope.workers_key(*salt)
+        scope = self.run.scope
+        if self.is_dealt_to("rank"):
+            return scope.deal_key(*salt, 0)
+        if self.is_dealt_to("worker"):
+            return scope.key(*salt, 0) if scope.is_repeatable else scope.workers_key(*salt)
+        return scope.own_key(*salt) if scope.is_repeatable else scope.random_key(*salt)
+
+    def seeded_key(self, *salt: object, seed: int | None = None) -> int:
+        """A key that is never left to chance."""
+        scope = self.run.scope
+        if self.is_dealt_to("rank"):
+            return scope.deal_key(*salt, seed=seed)
+        return (scope.key if self.is_dealt_to("worker") else scope.lane_key)(*salt, seed=seed)
 
 
 class Stage(webdataset.PipelineStage, ABC):
@@ -150,7 +163,8 @@ class Stage(webdataset.PipelineStage, ABC):
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         """Outside our pipelines, a stage is a function of an iterable, as in webdataset."""
-        run = Run(enclosing_scope().begin_pass(type(self), None), LaneFinder().find())
+        scope = enclosing_scope().begin_pass(type(self), None)
+        run = Run(scope, LaneFinder().find(scope.in_group))
         return self.apply(run.feed(enumerate(source)), Context(run))
 
     def __call__(self, source: Iterable[Any]) -> Iterator[Any]:

@@ -12,9 +12,11 @@ from typing import Any
 from ..errors import StateError
 from ._corpus import difference
 from ._resumable import Outline
-from ._snapshot import as_text
+from ._snapshot import VERSION, as_text
 
-_VERSION = 1
+
+INEXACT = "inexact"
+"""In a tally: a loader within has read on from where no resume can put it."""
 
 
 def _checksum(state: Mapping[str, Any]) -> str:
@@ -24,7 +26,7 @@ def _checksum(state: Mapping[str, Any]) -> str:
 
 def seal(format: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     """A copy that shares nothing with the running pipeline, and is the same after JSON."""
-    state: dict[str, Any] = json.loads(as_text({"format": format, "version": _VERSION, **fields}))
+    state: dict[str, Any] = json.loads(as_text({"format": format, "version": VERSION, **fields}))
     return state | {"checksum": _checksum(state)}
 
 
@@ -35,9 +37,9 @@ def unseal(format: str, state: object) -> dict[str, Any]:
             "what state_dict() returned, unchanged."
         )
     version = state.get("version")
-    if type(version) is int and version > _VERSION:
+    if type(version) is int and version > VERSION:
         raise StateError(
-            f"The state has version {version}, and this shardaudio reads up to {_VERSION}. "
+            f"The state has version {version}, and this shardaudio reads up to {VERSION}. "
             "Upgrade shardaudio."
         )
     try:
@@ -76,6 +78,14 @@ def check_fit(
                 f"The state was made for other shards: {problem}. Give the shards that it was "
                 "made for, wherever they now lie, or start without the state."
             )
+
+
+def refuse_inexact() -> StateError:
+    return StateError(
+        "The state cannot be resumed exactly: a loader within this one had a position or an order "
+        "of its own, which no state holds. Read the inner loaders' datasets directly, or use "
+        "shardaudio.WebLoader for all of them and give steps= only to the outermost."
+    )
 
 
 def warn_of_replay(outline: Outline) -> None:
