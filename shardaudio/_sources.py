@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .audio._source import MemorySource, Source, StreamSource
-from .errors import ShardAudioError
+from .errors import ShardAudioError, StorageError
 from .storage._open import local_path, open_path, open_url
 from .storage._ranges import Window, window_on
 from .storage._redact import name_in_errors
@@ -57,11 +57,7 @@ def read_at_once(source: Any) -> Source | None:
 @contextlib.contextmanager
 def open_source(source: Any, options: Mapping[str, Any] | None = None) -> Iterator[Source]:
     if isinstance(source, str | os.PathLike):
-        with (
-            open_url(source, options, plan=Plan.PARTS)
-            if isinstance(source, str)
-            else open_path(os.fsdecode(source)) as file
-        ):
+        with _open_file(source, options) as file:
             try:
                 yield _whole(file) if file.seekable() else MemorySource(file.read())
             except OSError as error:
@@ -80,6 +76,22 @@ def open_source(source: Any, options: Mapping[str, Any] | None = None) -> Iterat
             yield _whole(adapt(source, seekable=True, buffer_bytes=1))
         finally:
             source.seek(position)
+
+
+def _open_file(
+    source: str | os.PathLike[str], options: Mapping[str, Any] | None
+) -> io.BufferedReader:
+    """A clip's name often comes from a manifest or a sample, so it is never a command."""
+    if not isinstance(source, str):
+        return open_path(os.fsdecode(source))
+    if (path := local_path(source)) is not None:
+        return open_path(path)
+    if source.startswith("pipe:"):
+        raise StorageError(
+            "it is a command, and load and info run none. Give a path or a URL. If you trust the "
+            "command, run it with subprocess and pass its output."
+        )
+    return open_url(source, options, plan=Plan.PARTS)
 
 
 def _whole(stream: io.BufferedReader | Window) -> Source:

@@ -158,11 +158,22 @@ def test_paths_and_urls_load(tmp_path):
             (tmp_path / "take [1] 100%.mp3").as_uri(),
             "memory://load/a.flac",
             f"zip://d/a.flac::{archive}",
-            f"pipe:cat '{path}'",
             f"{base}/a.flac",
         ]:
             assert sa.info(source).num_frames == 20000
             assert np.array_equal(sa.load(source, 5, 7000)[0], SAMPLES[:, 5:7005])
+
+
+@pytest.mark.parametrize("function", [sa.load, sa.info, lambda source: sa.load(source, 5, 9)])
+def test_a_command_is_refused_and_a_file_named_like_one_is_read(function, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = "pipe:touch ran hunter2"
+    with pytest.raises(sa.StorageError, match="it is a command") as caught:
+        function(name)
+    assert "hunter2" not in str(caught.value)
+    write(tmp_path / name, FILES["flac"])
+    function(name)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
 def test_errors_name_the_file(tmp_path):

@@ -100,7 +100,6 @@ def test_a_files_name_is_never_run(tmp_path, monkeypatch):
 def test_wds_secure_forbids_commands(monkeypatch):
     monkeypatch.setattr(webdataset.utils, "enforce_security", True)
     assert "WDS_SECURE" in report(sa.WebDataset("pipe:true"))
-    assert "WDS_SECURE" in report(map(sa.load, ["pipe:true"]))
 
 
 def test_http_failures_give_the_status_and_no_credentials():
