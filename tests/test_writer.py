@@ -12,6 +12,7 @@ import wave
 import fsspec
 import numpy as np
 import pytest
+import soxr
 import torch
 import webdataset
 from fsspec.implementations.memory import MemoryFileSystem
@@ -25,6 +26,7 @@ from shardaudio.storage._put import Draft
 
 STORED = ROOT / "tests/stored/written-1.tar"
 CLIP = torch.from_numpy(sound(4000, 2))
+TONE = np.sin(np.arange(8000) / 10)
 
 
 def written(samples, writer=sa.TarWriter, **options):
@@ -181,12 +183,33 @@ def test_tensors_come_as_training_code_has_them():
     assert reference(encoded("mic.FLAC", [clip, torch.tensor(8000)])).tolist() == [[0.5, -0.25]]
 
 
-def test_loud_audio_is_clipped_with_a_warning_and_never_wrapped(recwarn):
+def test_overshoot_is_clipped_with_a_warning_and_never_wrapped(recwarn):
     assert reference(encoded("flac", (np.array([1.0, -1.0]), 8000)))[0, 0] > 0.9999
     assert not recwarn
     with pytest.warns(UserWarning, match=r"'a\.flac': 2 values .* clipped"):
-        data = encoded("flac", (np.array([1.5, -1.5, 0.5]), 8000))
+        data = encoded("flac", (np.array([1.2, -1.2, 0.5]), 8000))
     assert reference(data).tolist() == [[1 - 2**-23, -1, 0.5]]
+
+
+@pytest.mark.parametrize("cause", ["resampler", "mp3", "ogg"])
+def test_what_a_resampler_or_a_codec_makes_of_a_square_wave_is_overshoot(cause):
+    square = np.sign(TONE)
+    if cause == "resampler":
+        overshot = soxr.resample(square, 16000, 44100)
+    else:
+        overshot = reference(encoded(cause, (square, 16000)))[0]
+    with pytest.warns(UserWarning, match="clipped"):
+        data = encoded("flac", (overshot, 16000))
+    assert np.allclose(reference(data)[0], overshot.clip(-1, 1), atol=1e-6)
+
+
+@pytest.mark.parametrize("format", ["flac", "wav", "mp3", "opus", "ogg"])
+@pytest.mark.parametrize(
+    "loud", [TONE * 3, TONE * 1.5, np.append(TONE, -3)], ids=["thrice", "half again", "a spike"]
+)
+def test_clipping_beyond_overshoot_is_an_error(loud, format):
+    with pytest.raises(sa.AudioError, match=rf"a\.{format}.*peak is (3|1\.5).*Scale it"):
+        encoded(format, (loud, 16000), audio_bits=16)
 
 
 @pytest.mark.parametrize("format", ["mp3", "opus", "ogg"])

@@ -35,7 +35,9 @@ FORMATS = {
     "ogg": _Format(255, sndfile=("OGG", "VORBIS")),
 }
 _FULL_SCALE = {"uint8": 1 << 7, "int8": 1 << 7, "int16": 1 << 15, "int32": 1 << 31}
-_HIGHEST_PEAK = 16  # Beyond it, floats are unscaled integers rather than loud audio.
+# Resampling or coding heavily clipped speech overshoots to a peak of 2.46, with 1.2% of its energy
+# beyond full scale. A tone that is 1.5 times too loud has 6% there.
+_HIGHEST_OVERSHOOT, _MOST_ENERGY_CLIPPED = 2.5, 0.05
 _BLOCK_FRAMES = 1 << 14  # libvorbis puts each write on the stack.
 
 
@@ -72,7 +74,7 @@ def encode_audio(samples: NDArray[Any], rate: int, format: str, bits: int | None
     bits = min(bits, depths[-1])
     if bits == 32 and not is_integer:
         return Encoded(_wav(values.T.astype("<f4"), rate, 32), rate, 0)
-    _check_scale(values)
+    _check_level(values)
     scale = 1 << bits - 1
     integers = np.rint(values.T * scale).clip(-scale, scale - 1).astype("<i4", order="C")
     data = _wav(integers, rate, bits) if format == "wav" else _flac(integers, rate, bits)
@@ -112,11 +114,17 @@ def _as_floats(samples: NDArray[Any], format: str) -> NDArray[Any]:
     return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
 
 
-def _check_scale(values: NDArray[Any]) -> None:
-    if (peak := np.abs(values).max(initial=0)) > _HIGHEST_PEAK:
+def _check_level(values: NDArray[Any]) -> None:
+    """Refuses audio that is too loud, rather than overshot by a resampler or a codec."""
+    levels = np.abs(values)
+    if (peak := levels.max(initial=0)) <= 1:
+        return
+    excess = levels[levels > 1] - 1
+    if peak > _HIGHEST_OVERSHOOT or np.sum(excess**2) > _MOST_ENERGY_CLIPPED * np.sum(levels**2):
         raise AudioError(
-            f"its peak is {peak:g}, and full scale is 1, so nearly all of it would be clipped. "
-            "Scale it into [-1, 1], or give 16-bit values the type int16."
+            f"its peak is {peak:g}, and full scale is 1, so {excess.size:,} of its "
+            f"{levels.size:,} values would be clipped. Scale it into [-1, 1], or keep it as a WAV "
+            "of floats. If they are 16-bit values, give them the type int16."
         )
 
 
@@ -156,7 +164,7 @@ def _flac(integers: NDArray[Any], rate: int, bits: int) -> bytes:
 def _encode_lossy(values: NDArray[np.float32], rate: int, format: str) -> Encoded:
     if not values.size:
         raise AudioError(f"it has no frames, which {format} cannot hold. Write it as flac or wav.")
-    _check_scale(values)
+    _check_level(values)
     clip, rendering = DecodedClip(values, rate), Rendering(nearest_rate(format, rate))
     if rendering.rate(clip.meta) != rate:
         values, rate = (

@@ -154,6 +154,7 @@ def test_the_output_is_never_input(source):
         ({"a.wav": clip(), "a.WAV": clip()}, (), "two wav members"),
         ({"a.wav": clip(), "a.flac": clip(extension="flac")}, ("--format", "flac"), "two flac"),
         ({"a.wav": clip()[:999]}, ("--format", "flac"), "truncated"),
+        ({"a.wav": encode(signal(99) * 9, "wav", subtype="FLOAT")}, ("--format", "flac"), "peak"),
         ({"__a__/b.wav": clip()}, (), "pass over"),
         ({}, (), "leads nowhere"),
     ],
