@@ -7,7 +7,6 @@ import functools
 import io
 import operator
 import os
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
@@ -23,14 +22,17 @@ from .archive._index_format import Entry, Member
 from .archive._index_store import IndexStore, default_folder
 from .archive._keys import KeyRule, Naming
 from .audio._clip import AudioMetaData
-from .audio._probe import has_audio_extension
+from .audio._probe import has_audio_extension, open_clip
+from .audio._render import Rendering
 from .audio._source import StreamSource
 from .errors import AudioError, SampleError, ShardAudioError
-from .pipeline._audio import Audio, decode_source
+from .pipeline._audio import Audio
 from .pipeline._closures import PicklesClosures
 from .pipeline._decoder import Decoder, MemberHandler
 from .pipeline._faults import undecodable
+from .pipeline._segments import Segment
 from .pipeline._shard_reader import locate, origin_of
+from .pipeline._stems import Stems
 from .storage._address import Address
 from .storage._ranges import Ranges
 from .storage._redact import redact
@@ -65,7 +67,7 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         check_count("workers", workers)
         handlers = [decode] if isinstance(decode, str) or callable(decode) else decode
         self._decoder = None if handlers is None else Decoder(handlers, allow_pickle=allow_pickle)
-        self._cropper = _first_if_cropping(handlers or ())
+        self._cropping = _cropping_of(handlers or ())
         urls = expand_urls(urls, storage_options)
         shards = [Address.of(url, storage_options, timeout) for url in urls]
         if not shards:
@@ -82,7 +84,7 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
 
     def __getitem__(self, which: SupportsIndex | str) -> dict[str, Any]:
         number, entry = self._find(which)
-        shard, draw = self._catalog.shards[number], random.random() if self._cropper else None
+        shard = self._catalog.shards[number]
         sample: dict[str, Any] = {"__key__": entry.key, **origin_of(shard.url)}
         needs = [(m, _first_bytes(m, in_part=self._crops(m))) for m in entry.members]
         with self._naming_errors(number, f"{entry.key}.{entry.members[0].field}"):
@@ -91,8 +93,14 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         for member in entry.members:
             with self._naming_errors(number, f"{entry.key}.{member.field}"):
                 self._catalog.check_member(number, ranges, member)
-                sample[member.field] = self._read(ranges, member, sample, draw)
-        return sample if self._decoder is None else self._decoder._decode_sample(sample, draw)
+                sample[member.field] = self._read(ranges, member, sample)
+        if self._decoder is None:
+            return sample
+        stems = Stems(sample, _draw_from_torch)
+        for member in filter(self._crops, entry.members):
+            with self._naming_errors(number, f"{entry.key}.{member.field}"):
+                sample[member.field] = self._crop(sample, member.field, stems)
+        return self._decoder._decode_among(sample, stems)
 
     def keys(self) -> Iterator[str]:
         """Each sample's key, in order of position."""
@@ -158,18 +166,21 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
 
     def _crops(self, member: Member) -> bool:
         """A long recording that will only be cropped is not read whole."""
-        return self._cropper is not None and member.audio is not None and _is_long(member)
+        return self._cropping is not None and member.audio is not None and _is_long(member)
 
-    def _read(
-        self, ranges: Ranges, member: Member, sample: dict[str, Any], draw: float | None
-    ) -> Any:
-        if self._cropper is None or draw is None or not self._crops(member):
+    def _read(self, ranges: Ranges, member: Member, sample: dict[str, Any]) -> bytes | Segment:
+        if not self._crops(member):
             return read_member(ranges, member.extent)
         source = StreamSource(open_member(ranges, member.extent), member.extent.size)
-        try:
-            return decode_source(self._cropper._rendering, member.field, source, draw)
-        except AudioError as error:
-            raise undecodable(sample, member.field, error) from error
+        with _as_undecodable(sample, member.field):
+            return Segment(open_clip(source, member.field))
+
+    def _crop(self, sample: dict[str, Any], field: str, stems: Stems) -> tuple[torch.Tensor, int]:
+        """The decoder would take a failure to read the shard for a fault of the clip."""
+        clip, rendering = sample[field].open(), self._cropping or Rendering()
+        with _as_undecodable(sample, field):
+            samples = rendering.render(clip, stems.crop(rendering, clip.meta))
+        return torch.from_numpy(samples), rendering.rate(clip.meta)
 
     @contextlib.contextmanager
     def _naming_errors(self, number: int, member: str | None) -> Iterator[None]:
@@ -191,6 +202,19 @@ def _first_bytes(member: Member, in_part: bool) -> int:
     return _AUDIO_HEADER_BYTES if in_part else member.extent.stored_size
 
 
-def _first_if_cropping(handlers: Sequence[object]) -> Audio | None:
+def _cropping_of(handlers: Sequence[object]) -> Rendering | None:
     first = handlers[0] if handlers else None
-    return first if type(first) is Audio and first._rendering.crop_seconds else None
+    return first._rendering if type(first) is Audio and first._rendering.crop_seconds else None
+
+
+def _draw_from_torch() -> float:
+    """Checkpoints and a DataLoader's workers restore torch's generator, and not always Python's."""
+    return torch.rand((), dtype=torch.float64, device="cpu").item()
+
+
+@contextlib.contextmanager
+def _as_undecodable(sample: dict[str, Any], field: str) -> Iterator[None]:
+    try:
+        yield
+    except AudioError as error:
+        raise undecodable(sample, field, error) from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from ._flac import read_together
 # glibc gives freed blocks back to the system, so that the next clip pays a page fault for every
 # 4 KB, until it has once seen a larger block freed. This one is never touched.
 np.empty(8 << 20, np.uint8)
+
+_LONGEST_TAIL_SECONDS = 5
 
 
 @dataclass(slots=True)
@@ -35,6 +38,19 @@ def _allocate(channels: int, frames: int) -> Samples:
             f"its {channels * frames:,} samples do not fit in the memory that is left. Decode a "
             "part of it, with crop_seconds or num_frames."
         ) from None
+
+
+def _check_reach(stems: Sequence[AudioMetaData], crop_seconds: float) -> None:
+    """A short clip of another kind, such as an impulse response, would pin all crops to 0."""
+    durations = [stem.num_frames / stem.sample_rate for stem in stems]
+    reach = max(min(durations), crop_seconds)
+    if max(durations) - reach > max(reach, _LONGEST_TAIL_SECONDS):
+        raise AudioError(
+            f"the clips of its sample last from {min(durations):.2f} to {max(durations):.2f} s, so "
+            "crops with one start time would never reach most of the longest. Pad the short one if "
+            "it is a stem. If not, rename() it to a name without an audio extension, so that it "
+            "stays bytes, and decode it with shardaudio.load."
+        )
 
 
 @dataclass(frozen=True)
@@ -69,8 +85,11 @@ class Rendering:
         check_decoded(window.count * meta.num_channels)
         return window
 
-    def crop(self, meta: AudioMetaData, draw: float) -> Window:
-        """The whole clip, or the part of a longer one that `draw`, in [0, 1), selects."""
+    def crop(self, meta: AudioMetaData, draw: float, stems: Sequence[AudioMetaData] = ()) -> Window:
+        """The whole clip, or the part of a longer one that `draw`, in [0, 1), selects.
+
+        `stems` are all the clips of its sample. With one `draw`, each gets the same start time.
+        """
         if self.crop_seconds is None:
             if self.sample_rate in (None, meta.sample_rate):
                 check_decoded(meta.num_frames * meta.num_channels)
@@ -81,7 +100,26 @@ class Rendering:
         if self._length(meta, meta.num_frames) <= length:
             return self.window(meta, 0, meta.num_frames)
         count = -(-length * meta.sample_rate // rate)
-        return self._checked(meta, Window(int(draw * (meta.num_frames - count + 1)), count, length))
+        if stems:
+            _check_reach(stems, self.crop_seconds)
+            start = self._shared_start(meta, draw, stems)
+        else:
+            start = int(draw * (meta.num_frames - count + 1))
+        return self._checked(meta, Window(start, count, length))
+
+    def _shared_start(
+        self, meta: AudioMetaData, draw: float, stems: Sequence[AudioMetaData]
+    ) -> int:
+        """The crop lies within the shortest stem, and starts where every stem has a frame.
+
+        At 16,000 and 44,100 Hz, for example, such instants come 100 times a second.
+        """
+        per_second = math.gcd(meta.sample_rate, *(stem.sample_rate for stem in stems))
+        last = min(
+            (stem.num_frames - self.crop(stem, 0).count) * per_second // stem.sample_rate
+            for stem in (meta, *stems)
+        )
+        return int(draw * (last + 1)) * meta.sample_rate // per_second
 
     def render(self, clip: Clip, window: Window) -> Samples:
         out = _allocate(self.channels(clip.meta), window.length)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import IterDataPipe
@@ -20,6 +20,7 @@ from ..pipeline._closures import portable
 from ..pipeline._decoder import Decoder, MemberHandler
 from ..pipeline._faults import DecodingError
 from ..pipeline._stage import Handler
+from ..pipeline._stems import Stems
 
 _NAMING = Naming(skip_meta=None)
 
@@ -73,25 +74,58 @@ class SampleDecoder(IterDataPipe[Any]):
         handler: Handler = reraise_exception,
     ) -> None:
         self.datapipe = datapipe
-        self._decode = portable(Decoder([*handlers, Audio()], allow_pickle=allow_pickle))
+        decoder = Decoder([*handlers, Audio()], allow_pickle=allow_pickle)
+        self._decode = portable(decoder._decode_among)
+        self._crops = any(isinstance(h, Audio) and h._rendering.crop_seconds for h in handlers)
         self._handler = portable(handler)
 
     def __iter__(self) -> Iterator[Any]:
-        for item in self.datapipe:
-            try:
-                decoded = self._sample(item) if isinstance(item, dict) else self._file(*item)
-            except DecodingError as error:
-                if self._handler(error):
-                    continue
-                return
-            yield decoded
+        for items in _by_sample(self.datapipe) if self._crops else zip(self.datapipe):
+            samples = [_as_sample(item) for item in items]
+            stems = Stems({field: value for sample in samples for field, value in sample.items()})
+            for item, sample in zip(items, samples, strict=True):
+                try:
+                    decoded = self._decode(sample, stems)
+                except DecodingError as error:
+                    if self._handler(error):
+                        continue
+                    return
+                if isinstance(item, dict):
+                    yield {name: decoded[_field_of(name)] for name in item}
+                else:
+                    yield item[0], decoded[_field_of(_split(item[0])[1])]
 
-    def _sample(self, sample: dict[str, Any]) -> dict[str, Any]:
-        fields = {name: name[1:].lower() if name.startswith(".") else name for name in sample}
-        decoded = self._decode({fields[name]: _contents(value) for name, value in sample.items()})
-        return {name: decoded[field] for name, field in fields.items()}
 
-    def _file(self, path: str, value: Any) -> tuple[str, Any]:
-        extension = "." + os.path.basename(path).partition(".")[2]
-        sample = {"__key__": path.removesuffix(extension), extension: value}
-        return path, self._sample(sample)[extension]
+def _by_sample(items: Iterable[Any]) -> Iterator[list[Any]]:
+    """Each dict alone, and together the neighbouring (path, value) that share a key."""
+    files: dict[str, Any] = {}
+    for item in items:
+        is_file = not isinstance(item, dict)
+        joins = is_file and files and _split(item[0])[0] == _split(next(iter(files)))[0]
+        if files and (not joins or item[0] in files):
+            yield list(files.items())
+            files = {}
+        if is_file:
+            files[item[0]] = _contents(item[1])  # A stream may not outlive the next item.
+        else:
+            yield [item]
+    if files:
+        yield list(files.items())
+
+
+def _split(path: str) -> tuple[str, str]:
+    extension = "." + os.path.basename(path).partition(".")[2]
+    return path.removesuffix(extension), extension
+
+
+def _field_of(name: str) -> str:
+    return name[1:].lower() if name.startswith(".") else name
+
+
+def _as_sample(item: Any) -> dict[str, Any]:
+    """With its members as bytes, under the names that `WebDataset.decode` knows."""
+    if not isinstance(item, dict):
+        path, value = item
+        key, extension = _split(path)
+        item = {"__key__": key, extension: value}
+    return {_field_of(name): _contents(value) for name, value in item.items()}

@@ -12,12 +12,13 @@ import torch.utils.data
 from webdataset import reraise_exception
 
 from .._arguments import check_count, check_seconds
+from ..audio._clip import Clip
 from ..audio._render import Rendering
 from ..errors import AudioError, ShardAudioError
 from ._ahead import Ahead
 from ._batched import recall_batches
 from ._buckets import ByDuration, InOrder
-from ._clips import find_field, open_field
+from ._clips import find_field, open_field, open_other_clips
 from ._faults import require_dict, undecodable, unsuitable
 from ._ids import BatchId, Id
 from ._random import draw_for
@@ -57,6 +58,7 @@ class AudioBatches(Stage):
         check_count("threads", threads or None)
         check_seconds("max_seconds", max_seconds)
         self._rendering = Rendering(sample_rate, mono, crop_seconds)
+        self._changes_clips = self._rendering != Rendering()
         self._batch_size = batch_size
         self._max_seconds = max_seconds
         self._field = field
@@ -148,24 +150,35 @@ class AudioBatches(Stage):
 
     def _open_sample(self, sample: Any, id: Id, key: int) -> Row | ShardAudioError:
         require_dict(sample, "audio_batches")
-        rendering = self._rendering
+        draw = draw_for(key, id) if self._rendering.crop_seconds else 0.0
         try:
-            field = find_field(sample, self._field)
-            clip = open_field(sample, field)
-            draw = draw_for(key, id) if rendering.crop_seconds else 0.0
-            try:
-                window = rendering.crop(clip.meta, draw)
-            except AudioError as error:
-                raise undecodable(sample, field, error) from error
-            row = Row(id, sample, field, clip, window, draw)
+            row = self._make_row(sample, id, draw)
             if not OUTPUTS.isdisjoint(sample):
                 _check_names(row)
             if self._max_seconds is not None:
                 self._check_length(row)
-                clip.shrink()
+                row.clip.shrink()
+                for clip, _ in row.others.values():
+                    clip.shrink()
         except ShardAudioError as error:
             return error
         return row
+
+    def _make_row(self, sample: dict[str, Any], id: Id, draw: float) -> Row:
+        field = find_field(sample, self._field)
+        clip = open_field(sample, field)
+        others: dict[str, Clip] = {}
+        if self._field is not None:  # Otherwise a sample with several clips was refused.
+            others = open_other_clips(sample, field, encoded_only=not self._changes_clips)
+        stems = [clip.meta, *(other.meta for other in others.values())] if others else ()
+        name, parts = field, {}
+        try:
+            window = self._rendering.crop(clip.meta, draw, stems)
+            for name, other in others.items():
+                parts[name] = other, self._rendering.crop(other.meta, draw, stems)
+        except AudioError as error:
+            raise undecodable(sample, name, error) from error
+        return Row(id, sample, field, clip, window, parts)
 
     def _admit(self, results: Iterable[Row | ShardAudioError], context: Context) -> Iterator[Row]:
         notes, suitable = context.memory.notes, set()

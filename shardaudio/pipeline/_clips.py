@@ -15,7 +15,7 @@ from ..audio._clip import Clip, DecodedClip
 from ..audio._probe import has_audio_extension, looks_like_audio, open_clip
 from ..audio._source import MemorySource
 from ..errors import AudioError
-from ._faults import undecodable, unsuitable
+from ._faults import DecodingError, undecodable, unsuitable
 from ._segments import Segment, held
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -82,6 +82,24 @@ def find_field(sample: Mapping[str, Any], wanted: str | None) -> str:
         "skip it with a handler. If its members lie apart in the shard, pack it with "
         "tar --sort=name.",
     )
+
+
+def open_other_clips(sample: Mapping[str, Any], field: str, encoded_only: bool) -> dict[str, Clip]:
+    """The sample's audio members but `field`."""
+    members, clips = held(sample), {}
+    for name in clip_fields(members):
+        value = members[name]
+        if name == field or value is None or isinstance(value, str):
+            continue
+        if encoded_only and not isinstance(value, bytes | Segment):
+            continue
+        try:
+            clips[name] = open_field(sample, name)
+        except DecodingError:
+            # Other data may start like audio by chance.
+            if _is_named_as_audio(name) or not isinstance(value, bytes):
+                raise
+    return clips
 
 
 def open_field(sample: Mapping[str, Any], field: str) -> Clip:

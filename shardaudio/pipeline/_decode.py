@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -32,17 +33,12 @@ class Decode(Stage):
 
     def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
         run, key = context.run, context.key("crop")
-        crops = any(
-            isinstance(handler, Audio) and handler._rendering.crop_seconds
-            for handler in self._decoder.handlers
-        )
         sums = run.scope.tally.sums
         for sample in source:
             began = time.perf_counter()
             try:
-                decoded = self._decoder._decode_sample(
-                    sample, draw_for(key, run.current) if crops else None
-                )
+                draw = functools.partial(draw_for, key, run.current)
+                decoded = self._decoder._decode_sample(sample, draw)
             except DecodingError as error:
                 if run.handle(self._handler, error):
                     continue

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,10 +10,11 @@ from webdataset import autodecode, filters
 
 from ..audio._probe import has_audio_extension
 from ..audio._render import Rendering
-from ._audio import Audio, decode_audio, decode_clip, torch_audio
+from ._audio import Audio, decode_clip, torch_audio
 from ._faults import require_dict, undecodable
 from ._formats import basichandlers, gzfilter, pre_handlers, refuse_pickle, trusting_handlers
 from ._segments import Segment, as_sample, held
+from ._stems import DECODING, Draw, Stems
 
 MemberHandler: TypeAlias = Callable[[str, bytes], Any]
 
@@ -59,15 +58,9 @@ class Decoder(autodecode.Decoder):
         self.partial = partial
 
     def decode1(self, key: str, data: bytes) -> Any:
-        return self._decode_member(key, data, None)
-
-    def _decode_member(self, key: str, data: bytes, draw: float | None) -> Any:
         key = "." + key
         for handler in self.handlers:
-            if draw is not None and type(handler) is Audio:
-                result: Any = decode_audio(handler._rendering, key, data, draw)
-            else:
-                result = handler(key, data)
+            result = handler(key, data)
             if isinstance(result, autodecode.Continue):
                 key, data = result.key, result.data
             elif result is not None:
@@ -77,10 +70,19 @@ class Decoder(autodecode.Decoder):
     def decode(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         return self._decode_sample(sample, None)
 
-    def _decode_sample(self, sample: Mapping[str, Any], draw: float | None) -> dict[str, Any]:
-        """`draw` places the sample's crops."""
-        decode = self.decode1 if draw is None else functools.partial(self._decode_member, draw=draw)
+    def _decode_sample(self, sample: Mapping[str, Any], draw: Draw | None) -> dict[str, Any]:
         require_dict(sample, "decode")
+        return self._decode_among(sample, Stems(sample, draw, self.only))
+
+    def _decode_among(self, sample: Mapping[str, Any], stems: Stems) -> dict[str, Any]:
+        """`sample` may be a part of the one that `stems` belong to."""
+        token = DECODING.set(stems)
+        try:
+            return self._decode_members(sample)
+        finally:
+            DECODING.reset(token)
+
+    def _decode_members(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         members = held(sample)
         result = dict(members)
         for field, value in members.items():
@@ -92,16 +94,16 @@ class Decoder(autodecode.Decoder):
             elif self.only is None or field in self.only:
                 try:
                     if isinstance(value, bytes):
-                        result[field] = decode(field, value)
-                    elif (decoded := self._decode_segment(field, value, draw)) is not None:
+                        result[field] = self.decode1(field, value)
+                    elif (decoded := self._decode_segment(field, value)) is not None:
                         result[field] = decoded
                     else:
-                        result[field] = decode(field, value.encode(field))
+                        result[field] = self.decode1(field, value.encode(field))
                 except Exception as error:
                     raise undecodable(sample, field, error) from error
         return as_sample(result) if members is not sample else result
 
-    def _decode_segment(self, field: str, segment: Segment, draw: float | None) -> Any:
+    def _decode_segment(self, field: str, segment: Segment) -> Any:
         """What the handlers would make of its bytes, without those. None if one needs them."""
         is_own_method = type(self).decode1 is not Decoder.decode1
         if is_own_method or not has_audio_extension(field):
@@ -109,9 +111,7 @@ class Decoder(autodecode.Decoder):
         for handler in self.handlers:
             if type(handler) is Audio or handler is torch_audio:
                 rendering = getattr(handler, "_rendering", Rendering())
-                if draw is None:
-                    draw = random.random() if rendering.crop_seconds else 0.0
-                return decode_clip(rendering, segment.open(), draw)
+                return decode_clip(rendering, segment.open())
             if not _passes_over_audio(handler, field):
                 return None
         return segment

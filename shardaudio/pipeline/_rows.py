@@ -12,13 +12,12 @@ import torch
 
 from ..audio._clip import Clip, Samples
 from ..audio._render import Rendering, Window
-from ._audio import Audio, decode_clip
 from ._buffers import Buffers, SharedBuffers
 from ._clips import GZIP_MAGIC
 from ._decoder import Decoder
 from ._faults import DecodingError, undecodable
 from ._ids import Id
-from ._segments import Segment, held
+from ._segments import held
 
 OUTPUTS = frozenset(["audio", "lengths", "sample_rate"])
 _NOT_MEMBERS = ("__url__", "__local_path__")
@@ -33,7 +32,8 @@ class Row:
     field: str
     clip: Clip
     window: Window
-    draw: float
+    others: dict[str, tuple[Clip, Window]]
+    """The sample's other audio members, by field."""
 
 
 class Collator:
@@ -43,9 +43,7 @@ class Collator:
         self._buffers = SharedBuffers() if in_shared_memory else Buffers()
         self._helpers = threads - 1
         self._pool = ThreadPoolExecutor(max(self._helpers, 1), "shardaudio")  # It starts on demand.
-        self._decoder = Decoder(
-            [Audio(rendering.sample_rate, rendering.mono, rendering.crop_seconds)]
-        )
+        self._decoder = Decoder([])
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -115,18 +113,20 @@ class Collator:
                     columns[field] = [None] * len(rows)
                 try:
                     columns[field][index] = (
-                        value if type(value) is str else self._decode_member(field, value, row.draw)
+                        value if type(value) is str else self._decode_member(row, field, value)
                     )
                 except Exception as error:
                     errors[index] = undecodable(row.sample, field, error)
                     break
         return columns, errors
 
-    def _decode_member(self, field: str, value: Any, draw: float) -> Any:
-        if isinstance(value, Segment):
-            return decode_clip(self._rendering, value.open(), draw)
+    def _decode_member(self, row: Row, field: str, value: Any) -> Any:
+        if field in row.others:
+            clip, window = row.others[field]
+            samples = self._rendering.render(clip, window)
+            return torch.from_numpy(samples), self._rendering.rate(clip.meta)
         if not isinstance(value, bytes) or field.startswith("__"):
             return value
         if field.endswith(".gz") and not value.startswith(GZIP_MAGIC):
             return value  # An earlier decode() has unpacked it, and found no decoder for the rest.
-        return self._decoder._decode_member(field, value, draw)
+        return self._decoder.decode1(field, value)

@@ -178,6 +178,25 @@ def test_a_crop_reads_little_of_a_long_recording(tmp_path, kind, recording, byte
     assert any(np.array_equal(expected[:, at : at + 4000], crop) for at in starts)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_crops_follow_torchs_seed(workers, corpus):
+    ds = sa.Shards(corpus[0][0], decode=sa.Audio(crop_seconds=0.01))
+
+    def crops():
+        loader = DataLoader(ds, batch_size=None, num_workers=workers)
+        return [sample["flac"][0].tolist() for sample in loader]
+
+    torch.manual_seed(1)
+    first, checkpoint, second = crops(), torch.get_rng_state(), crops()
+    assert first != second
+    torch.manual_seed(1)
+    assert crops() == first
+    torch.manual_seed(2)
+    assert crops() != first
+    torch.set_rng_state(checkpoint)
+    assert crops() == second
+
+
 def test_a_stream_is_a_file_of_its_own(tmp_path, recording):
     data = recording[0]
     ds = sa.Shards(write(tmp_path / "s.tar", tar_bytes([("m.flac", data), ("n.txt", b"x")])))
