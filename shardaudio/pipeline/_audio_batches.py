@@ -14,8 +14,9 @@ from webdataset import reraise_exception
 from .._arguments import check_count, check_seconds
 from ..audio._clip import Clip
 from ..audio._render import Rendering
-from ..errors import AudioError, ShardAudioError
+from ..errors import AudioError, SampleError, ShardAudioError
 from ._ahead import Ahead
+from ._batch_format import Format, WorkerFormats, count_skip, mismatch
 from ._batched import recall_batches
 from ._buckets import ByDuration, InOrder
 from ._clips import find_field, open_field, open_other_clips
@@ -66,6 +67,7 @@ class AudioBatches(Stage):
         self._drop_last = self.drops_rest = drop_last
         self._threads = threads or 1
         self._handler = handler
+        self._worker_formats = None if sample_rate and mono else WorkerFormats()
         self.holds = max_seconds is not None
 
     def describe(self) -> str:
@@ -85,7 +87,7 @@ class AudioBatches(Stage):
     def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
         run, memory = context.run, context.restore(lambda inputs: self._rows(inputs, context))
         ahead = Ahead(source, lambda samples: self._open(samples, context), context)
-        batches = self._group(self._admit(ahead, context), context)
+        batches = self._group(self._admit(ahead, context, counts=True), context)
         leaves_worker = not context.after and torch.utils.data.get_worker_info() is not None
         with self._collator(leaves_worker) as collator:
             for rows in batches:
@@ -141,7 +143,8 @@ class AudioBatches(Stage):
         return max(int((self._max_seconds or 0) * rate + 1e-6), 1)
 
     def _rows(self, source: Iterator[Any], context: Context) -> Iterator[Row]:
-        return self._admit(self._open(source, context), context)
+        """Of recalled samples, which were counted when they first came."""
+        return self._admit(self._open(source, context), context, counts=False)
 
     def _open(self, source: Iterator[Any], context: Context) -> Iterator[Row | ShardAudioError]:
         run, key = context.run, context.key("crop")
@@ -180,21 +183,27 @@ class AudioBatches(Stage):
             raise undecodable(sample, name, error) from error
         return Row(id, sample, field, clip, window, parts)
 
-    def _admit(self, results: Iterable[Row | ShardAudioError], context: Context) -> Iterator[Row]:
+    def _admit(
+        self, results: Iterable[Row | ShardAudioError], context: Context, counts: bool
+    ) -> Iterator[Row]:
         notes, suitable = context.memory.notes, set()
         for row in results:
-            try:
-                if not isinstance(row, Row):
-                    raise row
-                meta = row.clip.meta
-                if (format := (meta.sample_rate, meta.num_channels)) not in suitable:
-                    self._check_format(row, notes)
-                    suitable.add(format)
-            except ShardAudioError as error:
-                if context.run.handle(self._handler, error):
+            if not isinstance(row, Row):
+                if context.run.handle(self._handler, row):
                     continue
                 context.memory.stop()
                 return
+            stored = row.clip.meta.sample_rate, row.clip.meta.num_channels
+            if stored not in suitable and (error := self._check_format(row, notes)):
+                if not context.run.handle(self._handler, error):
+                    context.memory.stop()
+                    return
+                if counts:
+                    count_skip(notes, error)
+                continue
+            suitable.add(stored)
+            if counts and "kept" in notes:
+                notes["kept"] += 1
             yield row
 
     def _check_length(self, row: Row) -> None:
@@ -208,25 +217,16 @@ class AudioBatches(Stage):
                 "select_duration().",
             )
 
-    def _check_format(self, row: Row, notes: dict[str, Any]) -> None:
+    def _check_format(self, row: Row, notes: dict[str, Any]) -> SampleError | None:
         """The first row that is admitted sets the rate and the channels."""
-        meta = row.clip.meta
-        rate, channels = self._rendering.rate(meta), self._rendering.channels(meta)
-        first_rate, first_channels = notes.setdefault("format", (rate, channels))
-        if rate != first_rate:
-            raise unsuitable(
-                row.sample,
-                row.field,
-                f"its sample rate is {rate} Hz, but earlier clips have {first_rate} Hz. Pass "
-                "sample_rate= to resample them all.",
-            )
-        if channels != first_channels:
-            raise unsuitable(
-                row.sample,
-                row.field,
-                f"it has {meta.num_channels} channels, but earlier clips have {first_channels}. "
-                "Pass mono=True to mix them all down.",
-            )
+        own = Format(self._rendering.rate(row.clip.meta), self._rendering.channels(row.clip.meta))
+        if "format" not in notes:
+            notes.update(format=tuple(own), kept=0, skipped=0)
+        if own != (first := Format(*notes["format"])):
+            return mismatch(row, own, first, "earlier clips")
+        if self._worker_formats is not None:
+            self._worker_formats.agree(row, own)
+        return None
 
 
 def _collate(

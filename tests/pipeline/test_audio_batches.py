@@ -121,6 +121,64 @@ def test_an_unfit_sample_goes_to_the_handler(bad, message, tmp_path):
     assert lenient.stats["skipped"] == 1
 
 
+def of_formats(letters):
+    """Mono at 10 Hz, but for `s`, which is stereo, and `r`, which has another rate."""
+    return [
+        {"__key__": str(n), "wav": (torch.zeros(1 + (kind == "s"), 5), 10 + (kind == "r"))}
+        for n, kind in enumerate(letters)
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_seconds": 9, "buffer_size": 3}, {"threads": 2}])
+@pytest.mark.parametrize(
+    ("letters", "message"),
+    [
+        ("m" + "s" * 50, "'2.wav'.*2 channels.*mono=True.*2 clips .* only 1 kept"),
+        ("m" + "r" * 50, "11 Hz.*sample_rate=.*2 clips .* only 1 kept"),
+        ("mmmsrsmsrm", "'8.wav'.*5 clips .* only 4 kept"),
+    ],
+)
+def test_skips_for_format_that_outnumber_the_clips_kept_are_an_error(letters, message, options):
+    samples = sa.FluidWrapper(of_formats(letters))
+    with pytest.raises(sa.SampleError, match=message):
+        list(samples.audio_batches(2, handler=sa.ignore_and_continue, **options))
+
+
+@pytest.mark.parametrize("options", [{}, {"max_seconds": 9, "buffer_size": 3}, {"threads": 2}])
+def test_a_resume_keeps_the_count_of_skips_for_format(options, tmp_path):
+    samples = [clip_members(f"k{n:02}", 99, channels=1 + (n >= 8)) for n in range(17)]
+
+    def loader(count):
+        clips = dataset(tmp_path, *samples).select(lambda s: int(s["__key__"][1:]) < count)
+        return sa.WebLoader(clips.audio_batches(2, handler=sa.ignore_and_continue, **options))
+
+    assert len(batch_keys(check_resume(lambda: loader(16), epochs=1)[0])) == 8
+    stopped = loader(17)
+    next(iter(stopped))
+    with pytest.raises(sa.SampleError, match=r"9 clips .* only 8 kept"):
+        list(resumed(loader(17), saved(stopped)))
+
+
+def test_two_workers_of_a_stock_loader_deliver_one_rate(tmp_path):
+    urls = [
+        write(tmp_path / f"{rate}.tar", tar_bytes(clip_members(f"k{rate}", 99, rate=rate)))
+        for rate in (8000, 16000)
+    ]
+    batches, rates = sa.WebDataset(urls).audio_batches(1, handler=sa.ignore_and_continue), []
+    loader = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=2)
+    with pytest.raises(sa.SampleError, match=r"another worker have \d+ Hz.*sample_rate="):
+        list(map(rates.append, (batch["sample_rate"] for batch in loader)))
+    assert len(rates) <= 1
+
+
+def test_one_stage_serves_loaders_of_different_rates(tmp_path):
+    stage = sa.audio_batches(1)
+    for rate, workers in (8000, 2), (16000, 1):
+        samples = dataset(tmp_path, *(clip_members(key, 99, rate=rate) for key in "ab"))
+        loader = torch.utils.data.DataLoader(samples.compose(stage), None, num_workers=workers)
+        assert [batch["sample_rate"] for batch in loader] == [rate, rate]
+
+
 @pytest.mark.parametrize("options", [{}, {"max_seconds": 99, "buffer_size": 5}])
 def test_a_row_that_fails_to_decode_is_replaced(options, tmp_path):
     samples = [damaged(k) if k in "bcg" else clip_members(k, 1500) for k in "abcdefghijkl"]
