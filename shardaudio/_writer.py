@@ -20,6 +20,7 @@ import torch
 import webdataset
 from webdataset.gopen import rewrite_url
 
+from .archive._index_store import portable_index
 from .archive._keys import KeyRule, Naming
 from .archive._write import (
     COMPRESSIONS,
@@ -29,9 +30,10 @@ from .archive._write import (
     compression_of_name,
     compressor,
     encode_sample,
-    publish_shard,
 )
 from .archive._write_names import ADDED_BY_READERS, KeysSeen, check_names
+from .archive._write_set import ShardSet
+from .archive._write_shard import ShardExistsError, publish_shard
 from .audio._encode import FORMATS, encode_audio
 from .errors import SampleError, ShardAudioError, StorageError
 from .pipeline._open import hook_for
@@ -171,6 +173,9 @@ class TarWriter(_Writer):
 
     The shard appears at `close`. After an exception in a `with` block it does not appear, and a
     stream is left without its end marker. A sample that is refused leaves the shard sound.
+
+    A file with other bytes is replaced only with `overwrite`. Unless `index` is false, a plain tar
+    with a path or an fsspec URL gets an index with checksums beside it.
     """
 
     def __init__(
@@ -188,6 +193,8 @@ class TarWriter(_Writer):
         storage_options: Mapping[str, Any] | None = None,
         keys: KeyRule = "first-dot",
         audio_bits: int | None = None,
+        overwrite: bool = False,
+        index: bool = True,
     ) -> None:
         self.user, self.group, self.mode, self.mtime = user, group, mode, mtime
         self.compress, self.keep_meta = compress, keep_meta
@@ -200,6 +207,10 @@ class TarWriter(_Writer):
             redact(os.fsdecode(fileobj)) if isinstance(fileobj, str | os.PathLike) else None
         )
         compression = self.tarmode(fileobj, compress)[2:]
+        self._overwrite, self._has_index = overwrite, index and not compression
+        self._is_complete = False
+        self._publish: Callable[[Draft, bytes | None], object] | None = None
+        """How a `ShardWriter` puts the shard in its place."""
         self._draft: Draft | None = None
         self.own_fileobj: Any = None
         self.stream = fileobj if self._name is None else self._open(os.fsdecode(fileobj))
@@ -290,9 +301,18 @@ class TarWriter(_Writer):
             elif _needs_gopen(self._draft.url):
                 self._draft.publish()
             else:
-                publish_shard(self._draft, Address.of(self._draft.url, self._options))
+                self._publish_with_index(self._draft)
+            self._is_complete = True
         finally:
             self.abort()
+
+    def _publish_with_index(self, draft: Draft) -> None:
+        drafted = Address.of(draft.path)
+        index = portable_index(drafted, self._naming.keys) if self._has_index else None
+        if self._publish is not None:
+            self._publish(draft, index)
+        else:
+            publish_shard(draft, Address.of(draft.url, self._options), index, self._overwrite)
 
     def abort(self) -> None:
         """Drop a shard that has not been closed. An earlier file of its name stays."""
@@ -309,6 +329,9 @@ class ShardWriter(_Writer):
     """Writes to `pattern % number`, and starts the next shard once one has reached a limit.
 
     `post` is called with the name of each shard that has appeared. `kw` goes to `TarWriter`.
+
+    Shards of an earlier run are replaced only with `overwrite`, and then all together at `close`.
+    Without `start_shard`, those are all that the pattern names.
     """
 
     def __init__(
@@ -317,24 +340,46 @@ class ShardWriter(_Writer):
         maxcount: int = 100000,
         maxsize: float = 3e9,
         post: Callable[[str], Any] | None = None,
-        start_shard: int = 0,
+        start_shard: int | None = None,
         verbose: int = 1,
         opener: Callable[[str], Any] | None = None,
+        *,
+        overwrite: bool = False,
         **kw: Any,
     ) -> None:
         self.pattern = os.fspath(pattern)
+        self.shard = start_shard or 0
         try:
-            self.fname = self.pattern % start_shard
+            self.fname = self.pattern % self.shard
         except (TypeError, ValueError):
             raise ValueError(
                 f"The pattern {redact(self.pattern)!r} needs one place for the shard's number, as "
                 "in 'train-%06d.tar'. Write any other % as %%."
             ) from None
         self.maxcount, self.maxsize, self.post = maxcount, maxsize, post
-        self.shard, self.verbose, self.opener, self.kw = start_shard, verbose, opener, kw
+        self.verbose, self.opener, self.kw = verbose, opener, kw
         self.total = self.count = self.size = 0
         self.tarstream: TarWriter | None = None
+        self._is_open = False
+        self._shards = self._find_shards(start_shard, overwrite)
+        self._held: list[tuple[str, weakref.finalize[Any, Any]]] = []
+        """The names of the shards that appear at `close`, each with its warning if none comes."""
         self.next_stream()
+
+    def _find_shards(self, start: int | None, overwrite: bool) -> ShardSet | None:
+        """None where a command or an opener takes the shards."""
+        url_of = functools.partial(_numbered, self.pattern)
+        first = url_of(self.shard)
+        if _needs_gopen(first) or (self.opener and local_path(first) is None):
+            return None
+        shards = ShardSet(url_of, self.kw.get("storage_options"), overwrite, start)
+        if self.opener and (shards.has_old or os.path.isfile(first)):
+            raise ShardExistsError(
+                "shards of this pattern exist, and an opener would write straight over them. "
+                "Remove them first, or leave out opener= and pass overwrite=True.",
+                url=self.pattern,
+            )
+        return None if self.opener else shards
 
     def next_stream(self) -> TarWriter:
         """Complete the current shard, and start the next."""
@@ -346,6 +391,9 @@ class ShardWriter(_Writer):
         self.tarstream = TarWriter(
             self.opener(self.fname) if self.opener else self.fname, **self.kw
         )
+        if self._shards is not None:
+            self.tarstream._publish = functools.partial(self._shards.add, self.shard)
+        self._is_open = True
         self.shard += 1
         self.count = self.size = 0
         return self.tarstream
@@ -360,20 +408,63 @@ class ShardWriter(_Writer):
 
     def finish(self) -> None:
         """Complete the current shard. The next `write` starts another."""
-        if self.total and not self.count and not self.opener:
-            self.abort()  # It was opened for a sample that was then refused.
         writer, self.tarstream = self.tarstream, None
-        if writer is not None:
+        if writer is None:
+            return
+        if self.total and not self.count and not self.opener and writer._tar is not None:
+            writer.abort()  # It was opened for a sample that was then refused.
+            return
+        try:
             writer.close()
-            del writer  # An opener's file closes with its last reference.
-            if callable(self.post):
-                self.post(self.fname)
+        finally:
+            if not (is_complete := writer._is_complete):
+                self.abort()  # The new shards lack this one, so they must not replace the old.
+        del writer  # An opener's file closes with its last reference.
+        if self._shards is not None and self._shards.is_held(self.shard - 1):
+            unclosed = weakref.finalize(self, _warn_unclosed, redact(self.fname), os.getpid())
+            self._held.append((self.fname, unclosed))
+        elif is_complete and callable(self.post):
+            self.post(self.fname)
 
     def close(self) -> None:
-        self.finish()
+        """Complete the current shard, and replace those of an earlier run."""
+        try:
+            self.finish()
+            if self._is_open and self._shards is not None:
+                self._commit(self._shards)
+        except BaseException:
+            self.abort()
+            raise
+        self._is_open = False
+        for name in self._take_held():
+            if callable(self.post):
+                self.post(name)
+
+    def _commit(self, shards: ShardSet) -> None:
+        if shards.has_old and not self.total:
+            raise ShardExistsError(
+                "no sample was written, so the shards that are there stay. Check the input.",
+                url=redact(self.pattern),
+            )
+        shards.commit()
 
     def abort(self) -> None:
-        """Drop the current shard. Those before it stay."""
+        """Drop the current shard, and any that would replace old ones. Those that appeared stay."""
+        self._is_open = False
+        self._take_held()
         if self.tarstream is not None:
             self.tarstream.abort()
             self.tarstream = None
+        if self._shards is not None:
+            self._shards.abort()
+
+    def _take_held(self) -> list[str]:
+        held, self._held = self._held, []
+        for _, unclosed in held:
+            unclosed.detach()
+        return [name for name, _ in held]
+
+
+def _numbered(pattern: str, number: int) -> str:
+    url: str = rewrite_url(pattern % number)
+    return url

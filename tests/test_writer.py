@@ -17,6 +17,7 @@ import torch
 import webdataset
 from fsspec.implementations.memory import MemoryFileSystem
 from support.ceph import new_bucket
+from support.command import files_in, flip, report
 from support.outside import ROOT, program
 from support.sounds import reference
 from support.sounds import signal as sound
@@ -84,7 +85,7 @@ def test_a_webdataset_program_gives_the_same_files_and_output(options, tmp_path,
         with wds.ShardWriter(pattern, post=posted.append, **{"mtime": 5} | options) as writer:
             for sample in mixed_samples():
                 writer.write(sample)
-        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = {path.name: path.read_bytes() for path in folder.glob("*.tar")}
         folder.rename(tmp_path / wds.__name__)
         return files, posted, writer.total, writer.fname, capsys.readouterr().out
 
@@ -298,7 +299,7 @@ def test_a_sample_refused_at_a_boundary_leaves_no_empty_shard(tmp_path):
         writer.write(texts(1)[0])
         with pytest.raises(ValueError, match="__key__"):
             writer.write({"txt": ""})
-    assert os.listdir(tmp_path) == ["0.tar"]
+    assert sorted(os.listdir(tmp_path)) == ["0.tar", "0.tar.saidx"]
 
 
 def write_and_fail(writer, count):
@@ -309,13 +310,13 @@ def write_and_fail(writer, count):
 
 
 @pytest.mark.parametrize("prefix", ["", "file://", "memory://", "pipe:cat > "])
-def test_an_exception_leaves_whole_shards_and_an_earlier_file(prefix, tmp_path):
+def test_an_exception_leaves_whole_shards(prefix, tmp_path):
     filesystem = fsspec.filesystem("memory" if "memory" in prefix else "file")
-    filesystem.pipe_file(f"{tmp_path}/1.tar", b"earlier")
+    pattern = f"{prefix}{tmp_path}/%d.tar"
     with pytest.raises(KeyboardInterrupt):
-        write_and_fail(sa.ShardWriter(f"{prefix}{tmp_path}/%d.tar", maxcount=2, verbose=0), 3)
+        write_and_fail(sa.ShardWriter(pattern, maxcount=2, verbose=0, index=False), 3)
     files = filesystem.cat(filesystem.find(str(tmp_path)))
-    assert list(files.values()) == [written(texts(2)), b"earlier"]
+    assert list(files.values()) == [written(texts(2))]
 
 
 def test_an_exception_leaves_a_stream_that_readers_call_truncated(tmp_path):
@@ -360,15 +361,21 @@ def test_a_killed_writer_leaves_no_shard_and_the_next_clears_its_draft(tmp_path)
     path = tmp_path / "s.tar"
     assert subprocess.run([sys.executable, "-c", code, path]).returncode == -signal.SIGKILL
     assert os.listdir(tmp_path) == [".s.tar.0.partial"]
-    sa.TarWriter(path).close()
+    sa.TarWriter(path, index=False).close()
     assert os.listdir(tmp_path) == ["s.tar"]
 
 
-def test_two_writers_of_one_name_do_not_mix(tmp_path):
-    with sa.TarWriter(tmp_path / "s.tar") as last, sa.TarWriter(tmp_path / "s.tar") as first:
-        last.write({"__key__": "last", "txt": ""})
-        first.write({"__key__": "first", "txt": ""})
-    assert keys_in(tmp_path / "s.tar") == ["last"]
+@pytest.mark.parametrize("is_a_race", [False, True])
+def test_of_two_writers_of_one_name_the_first_to_close_wins(is_a_race, tmp_path, monkeypatch):
+    last, first = sa.TarWriter(tmp_path / "s.tar"), sa.TarWriter(tmp_path / "s.tar")
+    last.write({"__key__": "last", "txt": ""})
+    first.write({"__key__": "first", "txt": ""})
+    first.close()
+    if is_a_race:
+        monkeypatch.setattr("shardaudio.archive._write_shard.compare", lambda *_: "nothing")
+    with pytest.raises(sa.StorageError, match="exists"):
+        last.close()
+    assert keys_in(tmp_path / "s.tar") == ["first"]
 
 
 def test_samples_that_were_read_can_be_written_with_their_meta_fields(tmp_path):
@@ -406,9 +413,37 @@ def test_an_openers_file_is_complete_when_post_runs(tmp_path):
     assert seen == [["k0", "k1"], ["k2"]]
 
 
-def test_replacing_a_shard_removes_its_index(tmp_path):
-    (tmp_path / "s.tar.saidx").write_bytes(b"of the old shard")
-    sa.TarWriter(tmp_path / "s.tar").close()
+@pytest.mark.parametrize("name", ["s.tar", "s.tar.gz"])
+def test_a_shard_is_replaced_only_when_asked_and_takes_its_index_along(name, tmp_path):
+    def write(text, **options):
+        with sa.TarWriter(tmp_path / name, **options) as writer:
+            writer.write({"__key__": "a", "txt": text})
+
+    (tmp_path / name).touch()  # as mkstemp leaves it
+    write("old")
+    before = files_in(tmp_path)
+    write("old")
+    with pytest.raises(FileExistsError, match=r"s\.tar.*overwrite=True") as caught:
+        write("new")
+    assert isinstance(caught.value, sa.StorageError)
+    assert files_in(tmp_path) == before
+    write("new", overwrite=True, index=False)
+    assert os.listdir(tmp_path) == [name]
+    assert [sample["txt"] for sample in sa.WebDataset(tmp_path / name)] == [b"new"]
+
+
+@pytest.mark.parametrize("keys", ["first-dot", "last-dot"])
+def test_a_plain_tar_gets_checksums_that_show_damage(keys, tmp_path):
+    with sa.ShardWriter(tmp_path / "%d.tar", verbose=0, keys=keys) as writer:
+        writer.write({"__key__": "a", "wav": (CLIP, 16000), "txt": "some text"})
+    assert not report("index", tmp_path / "0.tar", "--keys", keys)["shards"][0]["built"]
+    flip(tmp_path / "0.tar", b"some text")
+    with pytest.raises(sa.ShardError, match=r"a\.txt.*checksum"):
+        keys_in(tmp_path / "0.tar", keys=keys)
+
+
+def test_a_compressed_tar_gets_no_index(tmp_path):
+    sa.TarWriter(tmp_path / "s.tar", compress=True).close()
     assert os.listdir(tmp_path) == ["s.tar"]
 
 
@@ -417,5 +452,6 @@ def test_on_s3_a_shard_appears_only_once_it_is_whole():
     writer = sa.ShardWriter(bucket.url("s-%d.tar"), 2, verbose=0, storage_options=bucket.options)
     with pytest.raises(KeyboardInterrupt):
         write_and_fail(writer, 3)
-    assert list(bucket.keys()) == ["s-0.tar"]
+    assert list(bucket.keys()) == ["s-0.tar", "s-0.tar.saidx"]
+    assert bucket.get("s-0.tar.saidx") != b"of an old shard"
     assert bucket.get("s-0.tar") == written(texts(2))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 
+REPLACEMENT_NOTE = b"shardaudio is replacing these shards"
 _REPACK = "Unpack it, and pack its files as tar or zip"
 _IMPOSTORS = {
     rb"(?is)\s*(<\?xml[^>]*>\s*)?<(!--|!doctype\s+html|html|head|body|meta|title|script|h1|div)": (
@@ -24,6 +25,10 @@ _IMPOSTORS = {
     rb"7z\xbc\xaf\x27\x1c": f"a 7-Zip archive. {_REPACK}",
     rb"Rar!\x1a\x07": f"a RAR archive. {_REPACK}",
     rb"\x04\x22\x4d\x18": "LZ4 data. Decompress it, or read it as 'pipe:lz4 -dc FILE'",
+    REPLACEMENT_NOTE: (
+        "a note that a writer is replacing these shards, or was stopped while it did. Wait for it, "
+        "or follow the note"
+    ),
     rb"PAR1[\x00-\x1f]": "a Parquet file. Write its rows to shards with shardaudio.ShardWriter",
 }
 # Only the code is shown. The rest of such a reply may hold an access key.

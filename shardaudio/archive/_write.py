@@ -10,9 +10,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from ..errors import StorageError
-from ..storage._address import Address
-from ..storage._put import Draft, remove
-from ..storage._urls import INDEX_SUFFIX
 from ._tar_header import BLOCK
 
 DEFAULT_MTIME = 946684800
@@ -96,10 +93,3 @@ class TarStream:
         self.append(bytes(closed_size(self.size) - self.size))
         if self._compressor:
             self._write(self._compressor.flush())
-
-
-def publish_shard(draft: Draft, shard: Address) -> None:
-    """The index of a shard that is replaced goes first: its checksums would fail the new one."""
-    with contextlib.suppress(StorageError):  # A right to upload is no right to look or delete.
-        remove(shard.beside(INDEX_SUFFIX).url, shard.options)
-    draft.publish()

@@ -17,20 +17,16 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from ..archive._index_beside import Beside, examine_beside
-from ..archive._write import compression_of_name, publish_shard
-from ..errors import ShardNotFoundError, StorageError
-from ..storage._address import Address
-from ..storage._open import local_path, open_url
-from ..storage._put import Draft, lock, remove, writing
+from ..archive._write import compression_of_name
+from ..errors import StorageError
+from ..storage._open import local_path
+from ..storage._put import lock, writing
 from ..storage._redact import redact
-from ..storage._remote import list_remote
 from ..storage._urls import INDEX_SUFFIX
 from ._arguments import SHARD_NUMBER, Options
 from ._report import UsageError
 
 _JOURNAL_VERSION = 1
-_STEP_BYTES = 1 << 20
 _NAME = re.compile(r"((?:[^%]|%%)*)(?:%(0\d+)?d((?:[^%]|%%)*))?")
 
 
@@ -81,71 +77,11 @@ class Output:
         is_here = folder == self._real_folder
         return is_here and self._number_of(name.removesuffix(INDEX_SUFFIX)) is not None
 
-    def existing(self) -> set[int]:
-        names: list[str] = []
-        with contextlib.suppress(FileNotFoundError, ShardNotFoundError):
-            if not self.is_local:
-                names = [path for path, _ in list_remote(self.folder, self.options) or []]
-            elif os.path.isdir(self._real_folder):
-                with writing(self.folder):
-                    names = os.listdir(self._real_folder)
-        numbers = (self._number_of(name.rpartition("/")[2]) for name in names)
-        return {number for number in numbers if number is not None}
-
-    def refusal(self, number: int) -> UsageError:
-        return UsageError(
-            f"{redact(self.url(number))} exists, and is not what this command writes. Choose "
-            "another name, or pass --overwrite to replace all the shards that the pattern names."
-        )
-
-    def publish(self, number: int, draft: Draft, index: bytes | None, exists: bool) -> bool:
-        """Returns whether the shard was written, rather than found to be there."""
-        shard = Address.of(draft.url, self.options)
-        is_there = exists and self._holds(draft)
-        if is_there:
-            draft.discard()
-        elif exists and not self.overwrite:
-            raise self.refusal(number)
-        else:
-            publish_shard(draft, shard)
-        if index is not None and not (is_there and _has_checksums(shard)):
-            beside = Draft(shard.beside(INDEX_SUFFIX).url, self.options)
-            beside.write(index)
-            beside.publish()
-        return not is_there
-
-    def _holds(self, draft: Draft) -> bool:
-        with open(draft.path, "rb") as new, open_url(draft.url, self.options) as old:
-            while (block := new.read(_STEP_BYTES)) == old.read(_STEP_BYTES):
-                if not block:
-                    return True
-        return False
-
-    def remove(self, number: int) -> None:
-        remove(self.url(number) + INDEX_SUFFIX, self.options)
-        remove(self.url(number), self.options)
-
-    def fingerprint(self, number: int) -> list[Any]:
-        """It changes when the shard or its index does."""
-        shard = Address.of(self.url(number), self.options)
-        files = [shard] if self.compression else [shard, shard.beside(INDEX_SUFFIX)]
-        try:
-            return [value for file in files for value in file.version()]
-        except ShardNotFoundError:
-            return []
-
     def work_folder(self) -> str:
         pattern = self._name if self.is_local else f"{self.folder}/{self._name}"
         digest = hashlib.blake2b(os.fsencode(pattern), digest_size=8)
         name = f".shardaudio-pack-{digest.hexdigest()}"
         return os.path.join(self._real_folder if self.is_local else tempfile.gettempdir(), name)
-
-
-def _has_checksums(shard: Address) -> bool:
-    found = examine_beside(shard)
-    if not isinstance(found, Beside):
-        return False
-    return found.is_current and found.index.checksums == found.index.members
 
 
 class Journal:

@@ -15,13 +15,15 @@ from typing import Any
 from ..archive._index_store import portable_index
 from ..archive._write import TarStream, closed_size
 from ..archive._write_names import KeysSeen
+from ..archive._write_set import ShardSet
+from ..archive._write_shard import ShardExistsError
 from ..errors import SampleError
 from ..storage._address import Address
 from ..storage._put import Draft
 from ..storage._redact import redact
 from ._pack_items import Item, Packed, Recipe, pack_items
 from ._pack_output import Journal, Output
-from ._report import Problem, Report, warning
+from ._report import Problem, Report, UsageError, warning
 from ._workers import Workers, in_order, result_of
 
 _CHUNK_ITEMS, _CHUNK_BYTES = 32, 1 << 20
@@ -55,7 +57,7 @@ class PackRun:
         """`take_problems` raises if the run must end."""
         self._output, self._journal, self._recipe, self._limits = output, journal, recipe, limits
         self._report, self._take_problems = report, take_problems
-        self._existing = output.existing()
+        self._set = ShardSet(output.url, output.options, output.overwrite)
         self._digest = hashlib.blake2b(repr((recipe, limits)).encode(), digest_size=16)
         self._spool: str | None = None
         self._taken = 0
@@ -65,8 +67,16 @@ class PackRun:
         self.shards: list[dict[str, Any]] = []
 
     def write(self, items: Iterator[Item], workers: Workers) -> None:
-        if self._existing and 0 not in self._existing and not self._output.overwrite:
-            raise self._output.refusal(min(self._existing))
+        try:
+            self._write_shards(items, workers)
+            self._set.commit()
+        except ShardExistsError as error:
+            raise UsageError(f"{error.url}: {Problem.of(error).message}") from None
+        finally:
+            if not self._output.overwrite:  # Otherwise the same command carries on with them.
+                self._set.abort()
+
+    def _write_shards(self, items: Iterator[Item], workers: Workers) -> None:
         items = self._resume(items)
         convert = functools.partial(pack_items, recipe=self._recipe, options=self._output.options)
         results = in_order(workers, convert, _chunks(items), 2 * workers.count, _weight)
@@ -87,10 +97,6 @@ class PackRun:
                 result_of(future)
         if not self.shards:
             raise SampleError("there is no sample to pack. Check the input.")
-        for number in sorted(self._existing - set(range(len(self.shards)))):
-            if not self._output.overwrite:
-                raise self._output.refusal(number)
-            self._output.remove(number)
 
     def _resume(self, items: Iterator[Item]) -> Iterator[Item]:
         """Pass over the items of the shards that the journal vouches for."""
@@ -99,10 +105,11 @@ class PackRun:
             taken, digest = list(itertools.islice(items, entry["items"])), self._digest.copy()
             for item in taken:
                 digest.update(_identity(item))
-            if [digest.hexdigest(), *self._output.fingerprint(number)] != entry["proof"]:
+            of_input, *of_shard = entry["proof"]
+            if of_input != digest.hexdigest() or not self._set.take_over(number, of_shard):
                 break
             self._take_problems([Problem(*problem) for problem in entry["problems"]])
-            self.shards.append(self._describe(number, entry, is_written=False))
+            self.shards.append(self._describe(number, entry, self._set.is_held(number)))
             for item in taken:
                 self._pass(item)
             taken, self._taken = [], 0
@@ -189,12 +196,11 @@ class PackRun:
         try:
             if before is not None:
                 before.result()  # After a refusal, nothing more may appear.
-            exists = number in self._existing
-            is_written = self._output.publish(number, shard.draft, index.result(), exists)
+            is_written = self._set.add(number, shard.draft, index.result())
         finally:
             shard.draft.discard()
-        if entry["proof"]:
-            self._journal.add(entry | {"proof": entry["proof"] + self._output.fingerprint(number)})
+        if entry["proof"] and (self._output.overwrite or not self._set.is_held(number)):
+            self._journal.add(entry | {"proof": entry["proof"] + self._set.fingerprint(number)})
         self.shards.append(self._describe(number, entry, is_written))
 
     def _describe(self, number: int, entry: dict[str, Any], is_written: bool) -> dict[str, Any]:

@@ -19,6 +19,7 @@ _FLAGS = {
     r"keys=['\"]last-dot['\"]": "--keys last-dot",
     r"index_dir= or SHARDAUDIO_INDEX_DIR, without index_beside=": "--index-dir",
     r"\bstorage_options\b=?": "--storage-options",
+    r"\boverwrite=True": "--overwrite",
     r"shardaudio\.limits\(\w+=\.\.\.\) or ": "the variable ",
     r", or give decode\(\) a handler for it": "",
 }

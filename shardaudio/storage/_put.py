@@ -7,15 +7,16 @@ import hashlib
 import io
 import itertools
 import os
+import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..errors import ShardAudioError, StorageError
+from ..errors import ShardAudioError, ShardNotFoundError, StorageError
 from ._local import HAS_LOCKS, local_path
 from ._redact import redact, redact_text
-from ._remote import reaching
+from ._remote import list_remote, reaching
 
 # An upload to these becomes visible only once it is complete.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss", "hf", "http", "https"}
@@ -109,7 +110,12 @@ class Draft:
             while view:
                 view = view[self._file.write(view) :]
 
-    def publish(self) -> None:
+    @property
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def publish(self, may_replace: bool = True) -> None:
+        """Without `may_replace`, it fails if another writer's local file has come first."""
         try:
             with writing(self.url):
                 if self._send is not None:
@@ -117,14 +123,28 @@ class Draft:
                 elif self._target is None:
                     _upload(self.path, self.url, self._options)
                 else:
-                    os.fsync(self._file.fileno())
-                    if not HAS_LOCKS:  # Windows renames no open file.
-                        self._file.close()
-                    os.replace(self.path, self._target)
-                    self._finalizer.detach()
-                    self._file.close()
+                    self._rename(os.replace if may_replace else _rename_new, self._target)
         finally:
             self.discard()
+
+    def publish_as(self, url: str) -> None:
+        """Under another name in the same storage."""
+        try:
+            with writing(self.url):
+                if (path := local_path(url)) is None:
+                    _upload(self.path, url, self._options)
+                else:
+                    self._rename(_move_file, path)
+        finally:
+            self.discard()
+
+    def _rename(self, rename: Callable[[str, str], None], target: str) -> None:
+        os.fsync(self._file.fileno())
+        if not HAS_LOCKS:  # Windows renames no open file.
+            self._file.close()
+        rename(self.path, target)
+        self._finalizer.detach()
+        self._file.close()
 
     def discard(self) -> None:
         self._finalizer()
@@ -139,19 +159,55 @@ def _drop(file: io.FileIO, owner: int) -> None:
     file.close()
 
 
+def _rename_new(source: str, target: str) -> None:
+    """A link, unlike a rename, fails if the name is taken."""
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        raise
+    except OSError:  # The file system has no links.
+        os.replace(source, target)
+    else:
+        os.remove(source)
+
+
+def _move_file(source: str, target: str) -> None:
+    os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
+    shutil.move(source, target)
+
+
+def _is_object_store(filesystem: Any) -> bool:
+    names = filesystem.protocol
+    return not _OBJECT_STORES.isdisjoint([names] if isinstance(names, str) else names)
+
+
+def _make_folder_of(filesystem: Any, path: str) -> None:
+    if not _is_object_store(filesystem):
+        with contextlib.suppress(Exception):  # Some have no folders. A real failure recurs later.
+            filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+
+
+def _rename_remote(filesystem: Any, old: str, new: str) -> None:
+    from fsspec import AbstractFileSystem
+
+    if type(filesystem).mv is AbstractFileSystem.mv:  # It copies too, but takes `[` for a pattern.
+        filesystem.cp_file(old, new)
+        filesystem.rm_file(old)
+    else:
+        filesystem.mv(old, new)
+
+
 def _upload(source: str, url: str, options: Mapping[str, Any] | None) -> None:
     with reaching(url, options, doing="writing") as (filesystem, path):
-        protocols = filesystem.protocol
-        if _OBJECT_STORES.intersection([protocols] if isinstance(protocols, str) else protocols):
+        if _is_object_store(filesystem):
             filesystem.put_file(source, path)
             return
         folder, slash, name = path.rpartition("/")
         temporary = f"{folder}{slash}.{name}.{os.urandom(8).hex()}.partial"
-        with contextlib.suppress(Exception):  # Some have no folders. A real failure recurs below.
-            filesystem.makedirs(folder, exist_ok=True)
+        _make_folder_of(filesystem, path)
         try:
             filesystem.put_file(source, temporary)
-            filesystem.mv(temporary, path)
+            _rename_remote(filesystem, temporary, path)
         except BaseException:
             with contextlib.suppress(Exception):
                 filesystem.rm_file(temporary)
@@ -168,3 +224,29 @@ def remove(url: str, options: Mapping[str, Any] | None = None) -> None:
         filesystem.invalidate_cache(path)
         if filesystem.exists(path):
             filesystem.rm_file(path)
+
+
+def move(source: str, target: str, options: Mapping[str, Any] | None = None) -> None:
+    """Within one storage. It replaces the target."""
+    if (path := local_path(source)) is not None:
+        with writing(target):
+            _move_file(path, local_path(target) or target)
+        return
+    with reaching(source, options, doing="moving") as (_, old):
+        pass
+    with reaching(target, options, doing="writing") as (filesystem, new):
+        filesystem.invalidate_cache()
+        _make_folder_of(filesystem, new)
+        _rename_remote(filesystem, old, new)
+
+
+def names_in(folder: str, options: Mapping[str, Any] | None = None) -> list[str]:
+    """A folder that is not there is empty."""
+    if (path := local_path(folder)) is not None:
+        with writing(folder):
+            return os.listdir(path) if os.path.isdir(path) else []
+    try:
+        entries = list_remote(folder, options) or []
+    except ShardNotFoundError:
+        return []
+    return [path.rstrip("/").rpartition("/")[2] for path, _ in entries]
