@@ -20,6 +20,12 @@ from ._index_format import ShardIndex
 
 # So many samples' headers are compared. A remote shard takes a request for each.
 _LOCAL_PROBES, _REMOTE_PROBES = 64, 3
+_REINDEX = "Copy the index again, or run `shardaudio index --overwrite` on a shard that you trust."
+
+DAMAGED_INDEX = (
+    "its index is damaged or of a later version, so the shard cannot be checked, and new checksums "
+    f"would vouch for any damage in it. {_REINDEX}"
+)
 
 
 def version_beside(shard: Address) -> Version | None:
@@ -46,7 +52,7 @@ def warn_of_lost_checksums(shard: Address, is_damaged: bool) -> None:
     cause = "is damaged or of a later version" if is_damaged else "was made for other contents"
     warnings.warn(
         f"{redact(shard.url)}: its index {cause}, so any checksums in it no longer protect the "
-        "shard. Copy the index again, or run `shardaudio index` on a shard that you trust.",
+        f"shard. {_REINDEX}",
         stacklevel=2,
     )
 

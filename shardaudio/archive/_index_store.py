@@ -14,7 +14,13 @@ from ..storage._address import Address, Version
 from ..storage._checked import BadCopyError
 from ..storage._redact import redact
 from ..storage._urls import INDEX_SUFFIX
-from ._index_beside import describes, read_beside, version_beside, warn_of_lost_checksums
+from ._index_beside import (
+    DAMAGED_INDEX,
+    describes,
+    read_beside,
+    version_beside,
+    warn_of_lost_checksums,
+)
 from ._index_build import InBlocks, build_index, fingerprint
 from ._index_format import Origin, ShardIndex
 from ._keys import KeyRule, Naming
@@ -106,6 +112,8 @@ class IndexStore:
             try:
                 data, has_dropped = build(None if afresh else self._earlier(shard, beside))
             except BadCopyError:
+                if self.checksums:
+                    raise ShardError(DAMAGED_INDEX) from None
                 warn_of_lost_checksums(shard, is_damaged=True)
                 data, has_dropped = build(None)
             if has_dropped:
@@ -153,10 +161,16 @@ class IndexStore:
         """Checksums that came from beside the shard go when the file there is deleted."""
         if beside is not None and (index := read_beside(shard, beside)).checksums:
             return index
-        with contextlib.suppress(BadCopyError):
+        try:
             index = ShardIndex(self._cached(shard))
-            if index.checksums and index.origin.beside == _label(beside):
-                return index
+            index.file.verify()
+        except BadCopyError:
+            # A copy that `Shards` keeps is lost with no harm. One that is to hold checksums is not.
+            if self.checksums and not self.writes_beside and os.path.exists(self._cached(shard)):
+                raise
+            return None
+        if index.checksums and index.origin.beside == _label(beside):
+            return index
         return None
 
 

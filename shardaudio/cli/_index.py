@@ -1,4 +1,5 @@
-"""Write an index with checksums beside each shard. Shards that have one are passed over."""
+"""Write an index with checksums beside each shard. Shards that have one are passed over, and one
+whose index is damaged is an error."""
 
 from __future__ import annotations
 

@@ -118,6 +118,27 @@ def test_index_does_not_bless_damage_unless_told_to(tmp_path):
     report("index", path)
 
 
+@pytest.mark.parametrize("harm", ["a bit", "its last byte", "all"])
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_index_does_not_replace_a_damaged_index_unless_told_to(harm, has_folder, tmp_path):
+    words = "index", write(tmp_path / "s.tar", tar_bytes(MEMBERS))
+    words += ("--index-dir", tmp_path / "indexes") * has_folder
+    report(*words)
+    (index,) = tmp_path.rglob("*.saidx")
+    data = index.read_bytes()
+    write(
+        index,
+        {"a bit": data.replace(b"origin", b"origio"), "its last byte": data[:-1]}.get(harm, b""),
+    )
+    before = files_in(tmp_path)
+    (problem,) = report(*words, status=1)["problems"]
+    assert "index is damaged" in problem["message"]
+    assert "--overwrite" in problem["message"]
+    assert files_in(tmp_path) == before
+    report(*words, "--overwrite")
+    assert not report(*words)["shards"][0]["built"]
+
+
 def test_index_goes_on_after_a_shard_that_allows_none(tmp_path):
     shards = {"a.tgz": gzip.compress(tar_bytes(MEMBERS)), "b.zip": zip_bytes(MEMBERS)}
     source = make_files(tmp_path / "in", shards)
