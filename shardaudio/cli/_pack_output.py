@@ -1,7 +1,7 @@
 """Where packed shards go, and how a run that was interrupted carries on.
 
-No shard is replaced unasked: one that exists is compared with what would be written. The journal
-only spares that work. It records, for each finished shard, a digest of all the input up to its end.
+A shard that exists is compared with what would be written. The journal only spares that work. It
+records, for each finished shard, a digest of all the input up to its end.
 """
 
 from __future__ import annotations

@@ -138,6 +138,69 @@ def test_the_rules_for_dots(words, samples, tmp_path, out):
     assert {sample["key"]: " ".join(sample["fields"]) for sample in listed} == samples
 
 
+@pytest.mark.parametrize("words", [(), ("--all",), ("--keys", "first-dot"), ("--keys", "last-dot")])
+def test_audio_whose_name_starts_with_a_dot_is_packed(words, tmp_path, out):
+    names = ["...Name.wav", "._real.wav", ".quiet.wav", "...And More/01.wav"]
+    files = {name: clip(seed) for seed, name in enumerate(names)} | {"...Name.txt": b"label"}
+    clutter = [".env.txt", ".DS_Store", ".notes/a.txt", ".git/annex/a.wav", ".Trash-1000/a.wav"]
+    source = make_files(tmp_path / "in", files | dict.fromkeys(clutter, b"x"))
+    make_files(source, {"._b.wav": b"\0\5\26\7", ".ipynb_checkpoints/a.wav": clip()})
+    (source / ".#lock").symlink_to("nowhere")
+    result = pack(source, out, *words)
+    assert findings(result) == [("renamed", None)] * 3
+    samples = sa.WebDataset(result["url"], keys=words[1] if "--keys" in words else "first-dot")
+    assert {s["__key__"]: (s["wav"], s.get("txt")) for s in samples} == {
+        "___Name": (clip(0), b"label"),
+        "__real": (clip(1), None),
+        "_quiet": (clip(2), None),
+        "...And More/01": (clip(3), None),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("talk.MP4", b""),
+        ("call.amr", b"#!AMR\n"),
+        ("a.wav.gz", gzip.compress(clip(), mtime=0)),
+        ("a.bak", b"\0\0\0\x18ftypisom"),
+        ("a.dat", b"\x1aE\xdf\xa3"),
+        ("a.wv1", clip(extension="sph")),
+        ("no extension", clip()),
+        (".wav", clip()),
+        (".hidden/a.webm", b""),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_audio_that_readers_would_not_decode_stops_it(name, data, tmp_path, out):
+    others = {
+        "FORMAT.txt": b"FORMAT of these",
+        "cover.heic": b"\0\0\0\x18ftypheic",
+        "z.wav": clip(),
+    }
+    source = make_files(tmp_path / "in", others | {name: data})
+    errors = [p for p in pack(source, out, status=1)["problems"] if p["severity"] == "error"]
+    assert [error["shard"] for error in errors] == [str(source / name), None]
+    assert not out.exists()
+    pack(source, out, "--skip-bad")
+    assert names_in(out) == ["z.wav"]
+
+
+def test_a_video_is_packed_beside_its_clip_or_under_all(tmp_path, out):
+    source = make_files(tmp_path / "in", {"a.mp4": b"1", "a.wav": clip(), "b.mp4": b"2"})
+    assert not pack(source, out, "--all")["problems"]
+    assert names_in(out) == ["a.mp4", "a.wav", "b.mp4"]
+
+
+@pytest.mark.parametrize("name", ["d/...Name.wav", "__x__/a.wav", "noextension"])
+def test_repacking_loses_no_audio_that_readers_pass_over(name, tmp_path, out):
+    members = [("._a.wav", b"\0\5\26\7"), ("a.wav", clip()), ("__x__/a.txt", b""), (name, clip())]
+    shard = write(tmp_path / "in.tar", tar_bytes(members))
+    assert findings(pack(shard, out, status=1))[:-1] == [("left-out", name)]
+    pack(shard, out, "--skip-bad")
+    assert names_in(out) == ["a.wav"]
+
+
 def test_the_output_is_never_input(source):
     pack(source, source, "--all")
     before = files_in(source)
@@ -323,6 +386,15 @@ def test_repacking_does_not_give_damage_a_fresh_checksum(source, out, tmp_path):
     assert findings(pack(tmp_path / "old/*", out, status=1))[0] == ("shard", "d0/c1.wav")
     pack(tmp_path / "old/*", out, "--skip-bad")
     assert dict(members_in(out)) == {n: data for n, data in FILES.items() if "c1" not in n}
+
+
+def test_repacking_gives_no_fresh_checksums_to_a_shard_whose_index_is_damaged(
+    source, out, tmp_path
+):
+    pack(source, tmp_path / "old")
+    flip(tmp_path / "old/s-000.tar.saidx", b"origin")
+    assert findings(pack(tmp_path / "old/*", out, status=1))[0] == ("index", None)
+    assert files_in(out) == {}
 
 
 def test_the_whole_samples_of_a_cut_shard_can_be_saved(tmp_path, out):
