@@ -36,7 +36,7 @@ def pack(folder: Path, target: Path) -> list[str]:
         raise SystemExit(f"There is no FLAC file in {folder}.")
     urls = [str(target / f"speech-{number}.tar") for number in range(REPEATS)]
     for number, url in enumerate(urls):
-        with sa.TarWriter(url) as writer:
+        with sa.TarWriter(url, index=False) as writer:  # The peers check no checksums.
             for index, clip in enumerate(clips):
                 writer.write({"__key__": f"{number}-{index}", "flac": clip, "json": {"n": index}})
     return urls
