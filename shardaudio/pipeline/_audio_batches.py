@@ -135,7 +135,7 @@ class AudioBatches(Stage):
             self._batch_size,
             self._buffer_size,
             self._drop_last,
-            context.run.scope.key("buckets"),
+            context.seeded_key("buckets"),
             context.memory,
         )
 

@@ -55,7 +55,7 @@ class WorkerFormats(SharedNumbers):
     _SLOTS = 64
 
     def __init__(self) -> None:
-        super().__init__([0, 0, 0] * self._SLOTS)  # The loader's run, the rate and the channels.
+        super().__init__(3 * self._SLOTS)  # The loader's run, the rate and the channels.
 
     def agree(self, row: Row, own: Format) -> None:
         """Each writes before it reads, so at least one of two that differ sees the other."""
@@ -65,9 +65,9 @@ class WorkerFormats(SharedNumbers):
         # A DataLoader draws one base seed for all its workers whenever it starts them.
         run = make_key(os.getppid(), worker.seed - worker.id) >> 1
         slot = 3 * (worker.id % self._SLOTS)
-        self._cell[slot + 1 : slot + 3] = own
-        self._cell[slot] = run
+        self.numbers[slot + 1 : slot + 3] = own
+        self.numbers[slot] = run
         for slot in range(0, 3 * self._SLOTS, 3):
-            their_run, *theirs = self._cell[slot : slot + 3]
+            their_run, *theirs = self.numbers[slot : slot + 3]
             if their_run == run and Format(*theirs) != own:
                 raise mismatch(row, own, Format(*theirs), "the clips of another worker")
