@@ -24,7 +24,6 @@ TO_STDOUT = [
     "bsdtar cf - --format=zip d",
     "bsdtar cf - --format=zip --options=zip:zip64 d",
     "zip -r - d",
-    "zip -ry - d",
 ]
 
 
@@ -56,6 +55,14 @@ def test_a_packed_folder_gives_whole_samples(command, folder):
     path.write_bytes(program(*command.split(), cwd=folder))
     check(sa.WebDataset(path))
     shards = sa.Shards(path, workers=1)
+    check(shards[position] for position in range(len(shards)))
+
+
+def test_a_zip_that_keeps_symbolic_links(folder):
+    """Some builds of zip cannot write links to a pipe."""
+    program("zip", "-ry", "shard.zip", "d", cwd=folder)
+    check(sa.WebDataset(folder / "shard.zip"))
+    shards = sa.Shards(folder / "shard.zip", workers=1)
     check(shards[position] for position in range(len(shards)))
 
 
