@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .autodecode import DecodingError as DecodingError
     from .errors import *  # noqa: F403
     from .filters import *  # noqa: F403
+    from .loader._trainer import TrainerMixin as TrainerMixin
     from .loader._web_loader import WebLoader as WebLoader
     from .pipeline import DataPipeline as DataPipeline
     from .pipeline._audio import Audio as Audio
@@ -48,6 +49,7 @@ _NAMES_BY_MODULE = {
     ".filters": """audio_batches batched decode detshuffle join rsample select_duration shuffle
         unbatched xdecode""",
     ".handlers": "warn_and_continue warn_and_stop",
+    ".loader._trainer": "TrainerMixin",
     ".pipeline": "DataPipeline",
     ".pipeline._audio": "Audio",
     ".pipeline._expand": "stateless",

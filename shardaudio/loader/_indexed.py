@@ -27,7 +27,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         *args: Any,
         **kw: Any,
     ) -> None:
-        self._given_sampler = sampler
+        self.given_sampler = sampler
         if type(sampler) is DistributedSampler and sampler.shuffle:
             sampler = _ReshuffledShare(sampler)
         super().__init__(dataset, batch_size, shuffle, sampler, *args, **kw)
@@ -55,7 +55,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return batches if self.num_workers else _with_own_generator(batches, seed)
 
     def _tell_sampler(self, scope: Scope) -> None:
-        sampler, epoch = self._given_sampler, scope.epoch or 0
+        sampler, epoch = self.given_sampler, scope.epoch or 0
         # A sampler with another epoch has had it from the program, which is then left to do that.
         is_ours = (
             hasattr(sampler, "set_epoch") and getattr(sampler, "epoch", None) == self._epoch_given

@@ -63,11 +63,11 @@ class Peers:
         self._purpose = purpose
         self._lock, self._is_talking = threading.RLock(), False
         of_group = dist.distributed_c10d._get_process_group_store(group)
-        store = dist.PrefixStore(f"shardaudio {purpose}", of_group)
+        store: Any = dist.distributed_c10d.PrefixStore(f"shardaudio {purpose}", of_group)
         self._meet(store, _GUESS_SECONDS if is_guess else store.timeout.total_seconds())
         self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, store.timeout)
 
-    def _meet(self, store: dist.Store, seconds: float) -> None:
+    def _meet(self, store: Any, seconds: float) -> None:
         """Wait for the others, and name those that do not come."""
         store.set(f"here {self.rank}", "")
         began, has_warned = time.monotonic(), False
@@ -100,7 +100,8 @@ class Peers:
     def broadcast(self, make: Callable[[], bytes], sender: int) -> bytes:
         """What `make` returns on the sender."""
         data = make() if self.rank == sender else b""
-        tensor = _as_tensor(data.ljust(*self.largest(len(data))))
+        (size,) = self.largest(len(data))
+        tensor = _as_tensor(data.ljust(size))
         with self._talking():
             self._gloo.broadcast(tensor, sender).wait()
         return tensor.numpy().tobytes()

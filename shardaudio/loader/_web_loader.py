@@ -13,6 +13,7 @@ from typing import Any, Literal, overload
 
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, IterDataPipe
+from webdataset import split_by_node
 
 from .._arguments import check_count
 from ..errors import RankError, StateError
@@ -25,7 +26,6 @@ from ..pipeline._fluent import FluidInterface
 from ..pipeline._lane import Lane, Rank
 from ..pipeline._scope import END, Scope, current_scope
 from ..pipeline._snapshot import Snapshot, as_text, to_json
-from ..pipeline._split import has_splitter
 from ..pipeline._state import INEXACT, check_fit, refuse_inexact, warn_of_replay
 from ..pipeline._tally import Tally
 from . import _even, _indexed, _saved
@@ -36,6 +36,11 @@ from ._peers import Group, Peers, peers_of
 from ._position import Position
 from ._saved import Record, State
 from ._workers import Workers
+
+
+@dataclasses.dataclass
+class _Flag:
+    is_set: bool = False
 
 
 class WebLoader(DataPipeline, FluidInterface):
@@ -83,6 +88,8 @@ class WebLoader(DataPipeline, FluidInterface):
         self._loaded_ranks: list[Record] = []
         self._fingerprints: list[dict[str, Any]] | None = None
         self._has_warned = False
+        self._was_read = _Flag()
+        """Shared with the longer loaders that methods such as `map` make of this one."""
         if self._steps:
             self.with_length(self._steps, silent=True)
 
@@ -156,7 +163,7 @@ class WebLoader(DataPipeline, FluidInterface):
             latest = _even.agree_on_epoch(peers, position.stream_epoch)
             if is_new_stream:
                 position = position._replace(stream_epoch=latest, deal=latest)
-        self.pipeline[0].has_been_read = True
+        self._was_read.is_set = True
         self._tally.restart()
         return position._replace(is_exact=position.is_exact and not has_untracked_loader(self))
 
@@ -268,7 +275,8 @@ class WebLoader(DataPipeline, FluidInterface):
         if self._steps or self._even or self._has_warned or world_size == 1:
             return
         is_counted = any(each.nsamples > 0 for each in pipelines) or current_scope()
-        if not is_counted and any(has_splitter(each.pipeline, "rank") for each in pipelines):
+        is_split = any(stage is split_by_node for each in pipelines for stage in each.pipeline)
+        if not is_counted and is_split:
             self._has_warned = True
             warnings.warn(
                 f"The {world_size} ranks may take different numbers of steps, which makes DDP "
@@ -290,23 +298,30 @@ class WebLoader(DataPipeline, FluidInterface):
                 False gives this rank's, and may be called from any thread or signal handler. By
                 default, one state holds every rank's if the loader has `gather_state=True`.
         """
+        if gather:
+            records = self._records(self._position_to_save(), gathers=True)
+            return [_saved.state_of([record]) for record in records]
+        return self._state_at(self._position_to_save(), gather is None and self._gathers_state)
+
+    def _state_at(self, position: Position, gathers: bool) -> State:
+        return _saved.state_of(self._records(position, gathers))
+
+    def _records(self, position: Position, gathers: bool) -> list[Record]:
         lane = self._lane()
         record = _saved.record_of(
-            self._position_to_save(),
+            position,
             lane,
             is_endless=bool(self._steps),
             stages=[text for text, _ in self._outline().stages],
             shards=self._shards(),
         )
-        records = [record]
-        gathers = self._gathers_state if gather is None else gather
         if gathers and (peers := peers_of(self._group, lane.world_size, "gathering states")):
-            records = list(map(json.loads, peers.gather(as_text(record).encode())))
-        return [_saved.state_of([each]) for each in records] if gather else _saved.state_of(records)
+            return list(map(json.loads, peers.gather(as_text(record).encode())))
+        return [record]
 
     def _position_to_save(self) -> Position:
         position, choice = self._position, self._choice()
-        if position is None and hasattr(self.pipeline[0], "has_been_read") and not choice.time:
+        if position is None and self._was_read.is_set and not choice.time:
             raise StateError(
                 "Batches were read from a loader that shares this one's workers, by way of a "
                 "method such as map(), and has a position of its own. Call state_dict on the "

@@ -171,7 +171,8 @@ import json, sys, torch.distributed, shardaudio as sa
 if __name__ == "__main__":
     rank, rendezvous, *urls = sys.argv[1:]
     torch.distributed.init_process_group("gloo", rendezvous, rank=int(rank), world_size=2)
-    dataset = sa.WebDataset(urls, shardshuffle=100).shuffle(10).audio_batches(4)
+    samples = sa.WebDataset(urls, shardshuffle=100, nodesplitter=sa.split_by_node)
+    dataset = samples.shuffle(10).audio_batches(4)
     loader = sa.WebLoader(dataset, num_workers=1, multiprocessing_context="spawn")
     print(json.dumps([key for batch in loader for key in batch["__key__"]]))
     torch.distributed.destroy_process_group()

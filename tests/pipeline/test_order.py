@@ -13,6 +13,10 @@ from support.shards import Collect, keys_of, tar_bytes, write
 import shardaudio as sa
 
 
+def by_node(urls, **options):
+    return sa.WebDataset(urls, nodesplitter=sa.split_by_node, **options)
+
+
 def in_each_lane(ranks, workers, read):
     """webdataset's variables stand in for processes here. test_loader.py has real ones."""
     results = []
@@ -26,7 +30,7 @@ def in_each_lane(ranks, workers, read):
 
 
 FORMS = {
-    "fluent": lambda urls: sa.WebDataset(urls, shardshuffle=100).shuffle(5),
+    "fluent": lambda urls: by_node(urls, shardshuffle=100).shuffle(5),
     "webdataset's splitters": lambda urls: sa.WebDataset(
         urls, nodesplitter=webdataset.split_by_node, shardshuffle=100, detshuffle=True
     ).compose(sa.split_by_worker),
@@ -62,7 +66,7 @@ def test_any_layout_gives_each_sample_once(form, corpus, shards, ranks, workers)
 
 
 def test_one_shard_is_shared_evenly(corpus):
-    lanes = in_each_lane(2, 3, lambda: keys_of(sa.WebDataset(corpus[0][2])))
+    lanes = in_each_lane(2, 3, lambda: keys_of(by_node(corpus[0][2])))
     assert [len(lane) for lane in lanes] == [2] * 6
 
 
@@ -181,7 +185,7 @@ def test_a_corpus_with_no_sample_is_an_error_but_an_empty_lane_is_not(resampled,
     with pytest.raises(ValueError, match="no samples"):
         list(sa.WebDataset([empty, tmp_path / "none.tar"], Collect(), resampled=resampled))
     assert list(sa.WebDataset(empty, empty_check=False)) == []
-    lanes = in_each_lane(2, 1, lambda: len(keys_of(sa.WebDataset([empty, corpus[0][0]]))))
+    lanes = in_each_lane(2, 1, lambda: len(keys_of(by_node([empty, corpus[0][0]]))))
     assert lanes == [0, 9]
 
 
