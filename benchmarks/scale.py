@@ -32,6 +32,7 @@ import webdataset
 import shardaudio as sa
 from shardaudio.archive._keys import Naming
 from shardaudio.archive._survey import Survey
+from shardaudio.storage._local_file import LocalFile
 
 MOST_GROWTH = 15
 """The time for ten times the size, over the time for the usual size."""
@@ -158,7 +159,7 @@ def many_bytes(path: Path) -> bool:
 
 def survey(path: Path) -> None:
     """All that is done before the first sample of a local tar."""
-    with io.FileIO(path) as file:
+    with LocalFile(io.FileIO(path)) as file:
         headers = Survey(file, Naming())
         if not headers.regular_fields(is_resuming=False) and headers.may_key_return():
             raise RuntimeError("the tar is sorted")

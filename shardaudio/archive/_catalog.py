@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ShardError, StorageError
-from ..storage._address import Address
+from ..storage._address import Address, Version, local_version
 from ..storage._checked import BadCopyError
 from ..storage._ranges import Ranges
 from ..storage._redact import redact
 from . import _key_table
 from ._extent import Prefetched
-from ._index_build import guard_of
+from ._index_build import fingerprint, guard_of
 from ._index_format import Entry, Member, ShardIndex
 from ._index_pool import ensure_indexes
 from ._index_store import IndexStore, Stored, store
@@ -77,10 +77,24 @@ class Catalog:
         shard = self.shards[number]
         ranges = shard.open(self._stored[number].version)
         if shard.path is not None:
+            self._require_same(number, ranges, local_version(os.stat(shard.path)))
             return ranges
         guard_bytes = self._ask(number, lambda index: index.guard_bytes)
         spans = [(m.extent.offset - guard_bytes, m.extent.offset + count) for m, count in needs]
         return Prefetched(ranges, spans)
+
+    def _require_same(self, number: int, ranges: Ranges, now: Version) -> None:
+        """Without checksums, another shard with equal headers would pass for the indexed one."""
+        stored = self._stored[number]
+        if now == stored.version or self._ask(number, lambda index: index.checksums):
+            return
+        indexed = self._ask(number, lambda index: index.origin.fingerprint)
+        if fingerprint(ranges, now.size) != indexed:
+            raise ShardError(
+                "it was changed, truncated or replaced after it was indexed, and two versions are "
+                "never mixed. Restore it, or create the Shards anew."
+            )
+        self._stored[number] = stored._replace(version=now)  # It was only touched or copied.
 
     def check_member(self, number: int, ranges: Ranges, member: Member) -> None:
         guard_bytes = self._ask(number, lambda index: index.guard_bytes)

@@ -36,7 +36,8 @@ class IndexLookup:
             if self._errand is None or self._process != os.getpid():
                 return index_beside(self.address)
             self._await_answer()
-            return self._errand.future.result()
+            beside, self._errand = self._errand.future.result(), None
+            return beside
         except StorageError as error:
             self.close()
             warnings.warn(

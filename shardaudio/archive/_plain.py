@@ -16,7 +16,7 @@ from ._samples import Mark, Sample
 from ._tar_header import BLOCK, parse_pax, parse_plain_header
 
 # Copying a member empties the processor's cache. Later steps are faster if that pauses.
-_BURST_SAMPLES, _BURST_BYTES = 32, 1 << 18
+_BURST_SAMPLES, BURST_BYTES = 32, 1 << 18
 _FOLDER, _PAX = b"5x"
 _IDLE_RECORDS = frozenset([b"mtime", b"atime", b"ctime", b"uid", b"gid", b"uname", b"gname"])
 
@@ -29,6 +29,7 @@ def plain_samples(
     is_wanted: Callable[[int], bool],
     fields: set[str] | None,
     is_damaged: Callable[[int, bytes, bytes], bool] | None,
+    burst_bytes: int = BURST_BYTES,
 ) -> Generator[tuple[Mark, Sample], None, Mark]:
     """From `mark` on, while samples are wanted and have just these `fields`, if any are given.
 
@@ -65,7 +66,7 @@ def plain_samples(
                 mark = place, start // BLOCK + 1
                 if not is_wanted(place):
                     break
-                if len(burst) == _BURST_SAMPLES or start - burst_start > _BURST_BYTES:
+                if len(burst) == _BURST_SAMPLES or start - burst_start > burst_bytes:
                     yield from burst
                     burst, burst_start = [], start
                 sample, place = blank.copy(), place + 1

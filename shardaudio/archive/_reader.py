@@ -10,14 +10,15 @@ from typing import cast
 
 from ..errors import ShardError
 from ..storage._address import Address
-from ..storage._stream import BUFFER_BYTES, is_local
+from ..storage._local_file import LocalFile, local_file_of
+from ..storage._stream import BUFFER_BYTES
 from ._archive import Archive
 from ._detect import open_archive
 from ._groups import Group, read_groups
 from ._index_beside import Checksums
 from ._keys import Naming
 from ._lookup import IndexLookup
-from ._plain import plain_samples
+from ._plain import BURST_BYTES, plain_samples
 from ._samples import START, Mark, Sample, build_sample, refuse_returning_keys, returning_key_error
 from ._survey import Survey
 from ._tar import TarArchive
@@ -98,30 +99,35 @@ class _Shard:
         naming: Naming,
         address: Address | IndexLookup | None,
     ) -> None:
-        self._stream = stream
+        self._file = local_file_of(stream)
         self._archive = archive
         self._naming = naming
         self._lookup = self._beside = self._tar = None
         if isinstance(archive, TarArchive) and not archive.is_compressed:
             self._tar = archive if archive.can_seek else None
             self._lookup = IndexLookup(address) if isinstance(address, Address) else address
-            self._beside = self._lookup.result() if self._lookup else None
-            if self._beside and self._beside.index.checksums:
-                archive.is_damaged = Checksums(self._beside.index).is_damaged
+            beside = self._lookup.result() if self._lookup else None
+            if beside and beside.index.checksums:
+                archive.is_damaged = Checksums(beside.index).is_damaged
+            # An index costs memory or a descriptor, so it is kept only if it must lead the way.
+            if beside and not self._file and shows_strays(beside.index, naming):
+                self._beside = beside
 
     def plain_samples(
         self, origin: Mapping[str, str], start: Mark, is_wanted: _IsWanted
     ) -> Generator[tuple[Mark, Sample], None, Mark]:
         """Those from `start` on to which a short cut leads. Returns the mark of the next."""
         tar, naming, can_jump = self._tar, self._naming, start[1] or not start[0]
-        if not (tar and can_jump and is_local(self._stream) and naming.is_plain):
+        if not (tar and can_jump and self._file and naming.is_plain):
             return start
         fields = self._survey.regular_fields(is_resuming=start[1] > 0)
         if not fields and self._survey.may_key_return():
             return start
-        with tar.buffering(BUFFER_BYTES if fields else self._buffer_bytes()) as stream:
+        buffer_bytes = self._file.buffer_bytes(BUFFER_BYTES) if fields else self._buffer_bytes()
+        burst_bytes = self._file.buffer_bytes(BURST_BYTES)
+        with tar.buffering(buffer_bytes) as stream:
             samples = plain_samples(
-                stream, naming, origin, start, is_wanted, fields, tar.is_damaged
+                stream, naming, origin, start, is_wanted, fields, tar.is_damaged, burst_bytes
             )
             return (yield from samples)
 
@@ -130,9 +136,9 @@ class _Shard:
             return place >= start[0] and is_wanted(place)
 
         wanted = is_due if start[0] else is_wanted
-        if self._tar and is_local(self._stream):
+        if self._tar and self._file:
             return self._local_groups(self._tar, start, wanted)
-        if self._lookup and self._beside and shows_strays(self._beside.index, self._naming):
+        if self._lookup and self._beside:
             index, address = self._beside.index, self._lookup.address
             # Damage makes an index look stale. If it has every checksum, it is safe to follow.
             if self._beside.is_current or (
@@ -160,12 +166,13 @@ class _Shard:
 
     @functools.cached_property
     def _survey(self) -> Survey:
-        return Survey(cast(io.FileIO, self._stream.raw), self._naming)
+        return Survey(cast(LocalFile, self._file), self._naming)
 
     def _buffer_bytes(self) -> int:
         """Large members are read past a small buffer, with one copy less."""
         is_dense = self._survey.bytes_per_sample() < _LARGE_SAMPLE_BYTES
-        return _LONG_BUFFER_BYTES if is_dense else _SHORT_BUFFER_BYTES
+        wanted = _LONG_BUFFER_BYTES if is_dense else _SHORT_BUFFER_BYTES
+        return cast(LocalFile, self._file).buffer_bytes(wanted)
 
     def _local_groups(self, tar: TarArchive, start: Mark, is_wanted: _IsWanted) -> Iterator[Group]:
         survey, is_resuming = self._survey, start[1] > 0

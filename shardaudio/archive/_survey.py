@@ -7,9 +7,7 @@ tar looks regular: its first samples, its last members and each sample read have
 
 from __future__ import annotations
 
-import io
 import itertools
-import os
 import time
 from array import array
 from collections.abc import Iterator
@@ -17,6 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._limits import HEADER_BYTES
+from ..storage._local_file import LocalFile
 from ._keys import Name, Naming
 from ._tar_header import (
     BLOCK,
@@ -37,7 +36,6 @@ _QUICK_SECONDS, _QUICK_BYTES_PER_SECOND = 50e-6, 2e9
 _BEARABLE_SLOW_READS, _BEARABLE_SLOW_SHARE = 12, 1 / 8
 _MOST_ZERO_BLOCKS = 1 << 15
 _ZEROS = bytes(BLOCK)
-_HAS_PREAD = hasattr(os, "pread")
 _SETTLED_NANOSECONDS = 2e9  # A file that is written again sooner may keep its time.
 _MOST_REMEMBERED = 1 << 16
 
@@ -48,10 +46,10 @@ _sorted_files: dict[tuple[object, ...], int] = {}
 class Survey:
     """It checks nothing. Where it cannot follow the headers, it says that a key may return."""
 
-    def __init__(self, file: io.FileIO, naming: Naming) -> None:
-        self._file, self._descriptor = file, file.fileno()
+    def __init__(self, file: LocalFile, naming: Naming) -> None:
+        self._file = file
         self._naming = naming
-        status = os.fstat(self._descriptor)
+        status = file.status
         self._size = status.st_size
         self._identity = status.st_dev, status.st_ino, self._size, status.st_ctime_ns, naming.keys
         is_settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS
@@ -127,13 +125,7 @@ class Survey:
 
     def _read(self, offset: int, count: int) -> bytes:
         began = time.perf_counter()
-        if _HAS_PREAD:
-            data = os.pread(self._descriptor, count, offset)
-        else:
-            position = self._file.tell()
-            self._file.seek(offset)
-            data = self._file.read(count)
-            self._file.seek(position)
+        data = self._file.peek_at(offset, count)
         self._reads += 1
         if time.perf_counter() - began > _QUICK_SECONDS + count / _QUICK_BYTES_PER_SECOND:
             self._slow_reads += 1

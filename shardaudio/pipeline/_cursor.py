@@ -153,7 +153,7 @@ def redeal_passes(
     """Old lanes may stand in different passes. Each pass that any has begun is dealt by itself.
 
     Where passes never end and lanes keep their shares, one with a small share may be hundreds of
-    passes ahead. Only the slowest lane's are then made up, since the rest would be its shards alone.
+    passes ahead. Only the slowest lane's are then made up: the rest would be its shards alone.
     """
     last = course.passes if course.passes < sys.maxsize else 0
     cursors = {lane: old or _FRESH for lane, old in olds.items() if old != FINISHED}

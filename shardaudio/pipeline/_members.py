@@ -13,9 +13,9 @@ from webdataset import reraise_exception
 from ..archive._keys import METADATA_NAMES, Naming
 from ..archive._reader import whole_groups
 from ..storage._address import Address
+from ..storage._local_file import local_file_of
 from ..storage._ranges import from_here
 from ..storage._redact import redact
-from ..storage._stream import is_local
 from ._open import open_shard
 from ._scope import enclosing_scope
 from ._shard_reader import locate
@@ -46,7 +46,7 @@ def url_opener(
 def _read_members(stream: Any, naming: Naming) -> Iterator[Entry | Exception]:
     """Members come only from groups known to be whole, so no grouper can make a partial sample."""
     try:
-        if is_local(stream) and stream in _opened_here and stream.tell() == 0:
+        if local_file_of(stream) and stream in _opened_here and stream.tell() == 0:
             groups = whole_groups(stream, naming, Address.of(stream.name))
         else:
             groups = whole_groups(from_here(stream), naming)

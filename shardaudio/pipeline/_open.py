@@ -13,7 +13,9 @@ from webdataset.gopen import gopen_schemes, rewrite_url
 from ..archive._lookup import IndexLookup
 from ..storage._access import Access
 from ..storage._address import Address
+from ..storage._budget import Share
 from ..storage._clients import drop_idle_connections
+from ..storage._local_file import open_local
 from ..storage._open import is_remote, local_path, open_url
 from ..storage._remote import finish_opening, start_remote
 from ..storage._remote_stream import ObjectStream, Plan
@@ -39,10 +41,13 @@ def _remote_url(url: str) -> str | None:
 
 
 def open_shard(
-    url: str, options: Mapping[str, Any] | None = None, timeout: float | None = None
+    url: str,
+    options: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+    share: Share | None = None,
 ) -> io.BufferedReader:
-    if local_path(url) is not None and rewrite_url(url) == url:
-        return open_url(url)
+    if (path := local_path(url)) is not None and rewrite_url(url) == url:
+        return open_local(path, share)
     url = rewrite_url(url)
     if (hook := hook_for(url)) is None:
         return open_url(url, options, timeout)
@@ -56,12 +61,14 @@ def open_shard(
 class ShardOpener:
     """Opens one lane's shards during one pass, up to `at_once` of them at a time.
 
-    Those and one more, which is expected, share the memory for reading ahead equally.
+    Those and one more, which is expected, share the memory for reading ahead equally. `weight`
+    is their dataset's part of it.
     """
 
-    def __init__(self, access: Access, at_once: int = 1) -> None:
+    def __init__(self, access: Access, at_once: int = 1, weight: float = 1.0) -> None:
         self._access = access
         self._slots = at_once + 1
+        self._share = access.share(self._slots, weight)
         self.retried = RetryCount()
         self._streams: weakref.WeakSet[ObjectStream] = weakref.WeakSet()
         self._lookups: weakref.WeakSet[IndexLookup] = weakref.WeakSet()
@@ -70,7 +77,7 @@ class ShardOpener:
 
     def looks_ahead(self, url: str) -> bool:
         """Whether, while this shard is read, it pays to be told the next."""
-        return self._access.share(self._slots) > 0 and _remote_url(url) is not None
+        return self._share.memory > 0 and _remote_url(url) is not None
 
     def expect(self, url: str) -> None:
         """This shard will be opened soon. It never raises: a failure shows when it is opened."""
@@ -83,12 +90,13 @@ class ShardOpener:
         """With `will_seek`, nothing is streamed from byte 0 until reading shows that it pays."""
         urls = [expected for expected, _ in self._expected]
         if url in urls:
-            return finish_opening(self._expected.pop(urls.index(url))[1])
+            return finish_opening(self._expected.pop(urls.index(url))[1], self._share)
         if remote := _remote_url(url):
-            return finish_opening(self._start(remote, Plan.SEEK if will_seek else Plan.WHOLE))
+            plan = Plan.SEEK if will_seek else Plan.WHOLE
+            return finish_opening(self._start(remote, plan), self._share)
         if self._access.cache_dir is not None and local_path(rewrite_url(url)) is None:
             warn_uncached(url, str(self._access.cache_dir))
-        return open_shard(url, self._access.storage_options, self._access.timeout)
+        return open_shard(url, self._access.storage_options, self._access.timeout, self._share)
 
     def look_for_index(self, url: str) -> IndexLookup | None:
         """None for a command, or a URL that a hook opens."""
@@ -106,11 +114,12 @@ class ShardOpener:
         for lookup in list(self._lookups):
             lookup.close()
         self._expected.clear()
-        if self._has_fetched:
+        self._share.release()
+        if self._has_fetched and not self._share.is_in_mix:
             drop_idle_connections()
 
     def _start(self, url: str, plan: Plan) -> ObjectStream:
-        stream = start_remote(url, self._access, plan, self._slots, self.retried)
+        stream = start_remote(url, self._access, plan, self._share, self.retried)
         self._streams.add(stream)
         self._has_fetched = True
         return stream

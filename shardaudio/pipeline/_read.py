@@ -18,6 +18,7 @@ from ..storage._access import Access
 from ..storage._redact import redact
 from ._deal import SPAN, Deal, Span
 from ._ids import Id, from_json
+from ._open import ShardOpener
 from ._random import draw_below
 from ._scope import END
 from ._shard_reader import Reading, ShardReader
@@ -120,8 +121,9 @@ class ReadShards(Stage):
     def _reader(self, context: Context) -> contextlib.closing[ShardReader]:
         urls = getattr(context.before[0], "urls", None) if context.before else None
         urls = urls if isinstance(urls, list) else []
-        sums = context.run.scope.tally.sums
-        reader = ShardReader(self._access, self._width, self._naming, self._origin, urls, sums)
+        scope = context.run.scope
+        opener = ShardOpener(self._access, self._width, scope.share)
+        reader = ShardReader(opener, self._naming, self._origin, urls, scope.tally.sums)
         return contextlib.closing(reader)
 
     def _fill(

@@ -10,7 +10,6 @@ from ..archive._lookup import IndexLookup
 from ..archive._reader import pick_samples, read_shard
 from ..archive._samples import START, Sample
 from ..errors import ShardAudioError, ShardError
-from ..storage._access import Access
 from ..storage._open import local_path
 from ..storage._redact import name_in_errors, redact
 from ..storage._stream import read_failure
@@ -42,14 +41,13 @@ class ShardReader:
 
     def __init__(
         self,
-        access: Access,
-        at_once: int,
+        opener: ShardOpener,
         naming: Naming,
         origin: Callable[[str], Mapping[str, str]],
         urls: Sequence[str],
         sums: MutableMapping[str, float],
     ) -> None:
-        self.opener = ShardOpener(access, at_once)
+        self.opener = opener
         self._naming, self._origin, self._urls = naming, origin, urls
         self._sums, self._retries_counted = sums, 0
 

@@ -78,7 +78,7 @@ def _unasked(world_size: int) -> RankError:
         f"There are {world_size} ranks, and this dataset was not told how they share it. Write:\n"
         "- to train: shardaudio.WebLoader(dataset, steps=N)\n"
         "- to evaluate on all ranks: shardaudio.WebLoader(dataset, even='pad')\n"
-        "- for Hugging Face's Trainer: such loaders, and class T(shardaudio.TrainerMixin, Trainer)\n"
+        "- for Hugging Face's Trainer: such loaders, and shardaudio.TrainerMixin\n"
         "- to read everything on this rank, as when rank 0 evaluates alone or Accelerate's "
         "prepare() splits the batches: WebDataset(..., nodesplitter=None, seed=0)\n"
         "- for ranks that never wait for each other, as in inference: WebDataset(..., "

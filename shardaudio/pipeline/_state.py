@@ -14,7 +14,6 @@ from ._corpus import difference
 from ._resumable import Outline
 from ._snapshot import VERSION, as_text
 
-
 INEXACT = "inexact"
 """In a tally: a loader within has read on from where no resume can put it."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._arguments import check_seconds
+from ._budget import Share
 
 TIMEOUT_SECONDS = 20.0
 READ_AHEAD_BYTES = 64_000_000
@@ -46,10 +47,10 @@ class Access:
         object.__setattr__(self, "cache_dir", folder)
         object.__setattr__(self, "cache_size", None if size < 0 else size)
 
-    def share(self, streams: int) -> int:
-        """The memory for each of so many streams."""
+    def share(self, shards: int, weight: float | None = 1.0) -> Share:
+        """Claim part of the memory for reading ahead, for a dataset with so many shards open."""
         total = READ_AHEAD_BYTES if self.read_ahead_bytes is None else int(self.read_ahead_bytes)
-        return total // streams
+        return Share(total, shards, weight)
 
 
 def _bytes(name: str, value: Any) -> int:

@@ -18,7 +18,7 @@ from ._ranges import LocalRanges, Ranges
 from ._redact import name_in_errors, unsigned
 from ._remote import RemoteRanges, write_remote
 
-__all__ = ["Address", "Version"]
+__all__ = ["Address", "Version", "local_version"]
 
 _HTTP_PATH = re.compile(r"(?:\w+::)*https?://[^/?#]*(/[^?#]*)?", re.IGNORECASE)
 _FIRST_PATH = re.compile(r".*?://(?:\[.*?\])?.*?(?=::|\?.*=|$)")
@@ -73,8 +73,7 @@ class Address:
         if self.path is None:
             return RemoteRanges(self.url, self.options, self.timeout).version()
         with open_file(self.path) as file:
-            status = os.fstat(file.fileno())
-        return Version(status.st_size, str(status.st_mtime_ns))
+            return local_version(os.fstat(file.fileno()))
 
     def write(self, data: bytes) -> None:
         """The file appears whole or not at all."""
@@ -83,6 +82,10 @@ class Address:
             return
         with replacing(self.path) as file:
             file.write(data)
+
+
+def local_version(status: os.stat_result) -> Version:
+    return Version(status.st_size, str(status.st_mtime_ns))
 
 
 def _with_suffix(url: str, suffix: str) -> str:

@@ -15,6 +15,8 @@ import struct
 import zlib
 from typing import NamedTuple
 
+from ._descriptors import PooledFile
+
 BLOCK_BYTES = 1 << 16
 _MAGIC, _VERSION = b"shardaudio cache", 1
 _HEADER = struct.Struct("<16sIQ32s")
@@ -46,19 +48,20 @@ def _crc(header: bytes, number: int, block: bytes | memoryview) -> bytes:
 
 
 class CopyReader:
-    def __init__(self, file: io.FileIO, identity: Identity) -> None:
+    def __init__(self, file: PooledFile, identity: Identity) -> None:
         self.file = file
         self._header, self._size = identity.header(), identity.size
         self._number, self._block = -1, memoryview(b"")
 
     def is_sound(self) -> bool:
         """Whether it has a finished copy's header and length."""
-        is_whole = os.fstat(self.file.fileno()).st_size == file_bytes(self._size)
-        return is_whole and os.pread(self.file.fileno(), _HEADER.size, 0) == self._header
+        descriptor = self.file.descriptor()
+        is_whole = descriptor.stat().st_size == file_bytes(self._size)
+        return is_whole and os.pread(descriptor.fileno(), _HEADER.size, 0) == self._header
 
     def filled(self) -> int:
         """About how many of the shard's bytes are there."""
-        return os.fstat(self.file.fileno()).st_size // _RECORD_BYTES * BLOCK_BYTES
+        return self.file.descriptor().stat().st_size // _RECORD_BYTES * BLOCK_BYTES
 
     def read(self, position: int) -> memoryview | None:
         """From there to the end of its block, verified. None if the file does not reach so far."""
@@ -67,7 +70,8 @@ class CopyReader:
             count = min(BLOCK_BYTES, self._size - number * BLOCK_BYTES)
             offset = _HEADER.size + number * _RECORD_BYTES
             try:
-                record = os.pread(self.file.fileno(), count + _CRC_BYTES, offset)
+                descriptor = self.file.descriptor()
+                record = os.pread(descriptor.fileno(), count + _CRC_BYTES, offset)
             except OSError:
                 raise DamagedCopyError from None
             if len(record) < count + _CRC_BYTES:

@@ -17,14 +17,15 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from ._cache_file import CopyReader, CopyWriter, Identity, file_bytes
+from ._cache_file import CopyReader, CopyWriter, DamagedCopyError, Identity, file_bytes
+from ._descriptors import Descriptor, PooledFile
 
 _NAME = re.compile(r"([0-9a-f]{32})-[0-9a-f]{32}-(\d+)\.sacache(\.part)?")
 _PART = ".part"
 _LOCK_SECONDS = 10
 
 
-def is_being_filled(file: io.FileIO) -> bool:
+def is_being_filled(file: io.FileIO | Descriptor) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -33,11 +34,21 @@ def is_being_filled(file: io.FileIO) -> bool:
     return False
 
 
-def _remove(path: str, file: io.FileIO | None = None) -> None:
+def _remove(path: str, file: io.FileIO | Descriptor | None = None) -> None:
     """If `file` is given, only while the name is still that file's."""
     with contextlib.suppress(FileNotFoundError):
         if file is None or os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
             os.remove(path)
+
+
+def _reader_of(file: io.FileIO, path: str, identity: Identity) -> CopyReader:
+    def reopen() -> io.FileIO:
+        for name in (path + _PART, path):  # In the order in which a copy has them.
+            with contextlib.suppress(FileNotFoundError):
+                return io.FileIO(name)
+        raise DamagedCopyError
+
+    return CopyReader(PooledFile(file, reopen), identity)
 
 
 @dataclass
@@ -53,8 +64,8 @@ class Claim:
 
     def discard(self) -> None:
         for path in (self.path, self.path + _PART):
-            with contextlib.suppress(OSError):
-                _remove(path, self.reader.file)
+            with contextlib.suppress(OSError, DamagedCopyError):
+                _remove(path, self.reader.file.descriptor())
 
     def stop_filling(self) -> None:
         if self.writer is not None:
@@ -68,8 +79,8 @@ class CacheFolder:
     path: str
     limit: int | None
 
-    async def claim(self, identity: Identity) -> Claim | None:
-        """None if there is no room."""
+    async def claim(self, identity: Identity, may_fill: bool = True) -> Claim | None:
+        """None if there is no copy, and no room or leave to fill one."""
         url, version, size = identity
         name = f"{url.hex()}-{version.hex()}-{size}.sacache"
         path = os.path.join(self.path, name)
@@ -78,15 +89,15 @@ class CacheFolder:
             # A fill ends without the folder's lock, by renaming, so the order matters.
             found = self._follow(path, identity) or self._open_finished(path, identity)
             try:
-                has_room = self._make_room(name, 0 if found else file_bytes(size))
+                has_room = self._make_room(name, file_bytes(size) if may_fill and not found else 0)
             except OSError:
                 if not found:  # A folder that can only be read still serves.
                     raise
-            if found or not has_room:
+            if found or not (may_fill and has_room):
                 return found
             writer = CopyWriter(io.FileIO(path + _PART, "x"), identity)
             fcntl.flock(writer.file, fcntl.LOCK_EX)
-            return Claim(path, CopyReader(io.FileIO(path + _PART), identity), writer)
+            return Claim(path, _reader_of(io.FileIO(path + _PART), path, identity), writer)
 
     @contextlib.asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
@@ -109,13 +120,13 @@ class CacheFolder:
         with contextlib.suppress(FileNotFoundError):
             file = io.FileIO(path + _PART)
             if is_being_filled(file):
-                return Claim(path, CopyReader(file, identity))
+                return Claim(path, _reader_of(file, path, identity))
             file.close()
         return None
 
     def _open_finished(self, path: str, identity: Identity) -> Claim | None:
         with contextlib.suppress(FileNotFoundError):
-            reader = CopyReader(io.FileIO(path), identity)
+            reader = _reader_of(io.FileIO(path), path, identity)
             if reader.is_sound():
                 with contextlib.suppress(OSError):
                     os.utime(path)

@@ -7,25 +7,36 @@ cannot give comes straight from the server.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import hashlib
 import threading
 import time
 
 from ._access import TIMEOUT_SECONDS
+from ._budget import Share
 from ._cache_file import BLOCK_BYTES, DamagedCopyError, Identity, file_bytes
 from ._cache_folder import CacheFolder, Claim, is_being_filled
 from ._clients import HTTP, S3, protocol_of
 from ._loop import Job
 from ._object import RemoteObject
+from ._piecewise_stream import stream_within
 from ._redact import public_options, redact
-from ._remote_stream import ObjectStream, Plan, RemoteStream
+from ._remote_stream import ObjectStream, Plan
 from ._transport import Transport
 from ._warn import warn_once, warn_uncached
 
 _NEAR_BYTES = 1 << 20
 _MOST_ATTEMPTS = 3
 _FINISH_SECONDS = 2
+_MOST_FILLS = 16
+
+
+@functools.cache
+def _fill_slots(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    """A fill holds a connection and a file. A forked process has a new loop, and so new slots."""
+    return asyncio.Semaphore(_MOST_FILLS)
 
 
 def identity_of(remote: RemoteObject) -> Identity | None:
@@ -48,6 +59,8 @@ class _Attempt:
         self.claim: Claim | None = None
         self.is_settled = threading.Event()
         self.is_filling = self.is_awaited = self._is_closed = False
+        self.is_queued = False
+        """It waits for its turn to fill. Meanwhile, the shard is read from the server."""
         self.error: Exception | None = None
         self.disk_error: OSError | None = None
         self.job = Job(self._run(remote, remote.transport(), folder))
@@ -57,12 +70,7 @@ class _Attempt:
             if remote.stamp is None:
                 await remote.describe(transport, lambda: self.is_awaited)
             if identity := identity_of(remote):
-                try:
-                    self.claim = await folder.claim(identity)
-                except OSError as error:
-                    self.disk_error = error
-            if self.claim is not None:
-                await self._fill(remote, transport, self.claim)
+                await self._find_or_fill(remote, transport, folder, identity)
         except Exception as error:
             self.error = error
         finally:
@@ -70,13 +78,34 @@ class _Attempt:
                 self.claim.stop_filling()
                 if self._is_closed:
                     self.claim.reader.file.close()
-            self.is_filling = False
+            self.is_filling = self.is_queued = False
             self.is_settled.set()
+
+    async def _find_or_fill(
+        self, remote: RemoteObject, transport: Transport, folder: CacheFolder, identity: Identity
+    ) -> None:
+        slots = _fill_slots(asyncio.get_running_loop())
+        if slots.locked():
+            await self._take_claim(folder, identity, may_fill=False)
+            if self.claim or self.disk_error:
+                return
+            self.is_queued = True
+            self.is_settled.set()
+        async with slots:
+            await self._take_claim(folder, identity, may_fill=True)
+            if self.claim is not None:
+                await self._fill(remote, transport, self.claim)
+
+    async def _take_claim(self, folder: CacheFolder, identity: Identity, may_fill: bool) -> None:
+        try:
+            self.claim = await folder.claim(identity, may_fill)
+        except OSError as error:
+            self.disk_error = error
 
     async def _fill(self, remote: RemoteObject, transport: Transport, claim: Claim) -> None:
         if claim.writer is None:
             return
-        self.is_filling = True
+        self.is_filling, self.is_queued = True, False
         self.is_settled.set()
         written = 0
         chunks = remote.chunks(transport, 0, None, lambda: self.is_awaited)
@@ -94,7 +123,7 @@ class _Attempt:
                     return
 
     def is_growing(self, claim: Claim) -> bool:
-        return self.is_filling if claim.writer else is_being_filled(claim.reader.file)
+        return self.is_filling if claim.writer else is_being_filled(claim.reader.file.descriptor())
 
     def close(self) -> None:
         self._is_closed = True
@@ -104,11 +133,11 @@ class _Attempt:
 
 
 class CachedStream(ObjectStream):
-    def __init__(self, remote: RemoteObject, plan: Plan, memory: int) -> None:
+    def __init__(self, remote: RemoteObject, plan: Plan, share: Share) -> None:
         super().__init__(remote)
-        self._plan, self._memory = plan, memory
+        self._plan, self._share = plan, share
         self._folder = CacheFolder(str(remote.access.cache_dir), remote.access.cache_size)
-        self._direct: RemoteStream | None = None
+        self._direct: ObjectStream | None = None
         self._first_passed: int | None = None
         self._attempts = 1
         self._attempt: _Attempt | None = None
@@ -138,7 +167,7 @@ class CachedStream(ObjectStream):
         if self._direct is None:
             is_whole = self._plan is Plan.WHOLE and not position
             plan = Plan.WHOLE if is_whole else Plan.SEEK
-            self._direct = RemoteStream(self._remote, plan, self._memory)
+            self._direct = stream_within(self._share, self._remote, plan)
         return self._direct.read_some(position, count)
 
     def _claim(self) -> Claim | None:
@@ -151,6 +180,8 @@ class CachedStream(ObjectStream):
             attempt.is_awaited = True
             attempt.is_settled.wait()
             attempt.is_awaited = False
+        if attempt.is_queued:
+            return None
         if attempt.claim is None:
             if attempt.error is not None:
                 raise attempt.error
@@ -236,7 +267,8 @@ class CachedStream(ObjectStream):
 
     def close(self) -> None:
         try:
-            self._let_fill_finish()
+            with contextlib.suppress(DamagedCopyError):
+                self._let_fill_finish()
         finally:
             attempt, self._attempt = self._attempt, None
             for part in (attempt, self._direct):

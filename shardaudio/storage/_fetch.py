@@ -37,8 +37,8 @@ class Fetch:
     ) -> None:
         self._remote = remote
         self._stop = stop
-        self._limit = limit
-        self._keeps_all = keeps_all
+        self.limit = limit
+        self.keeps_all = keeps_all
         self._offsets: list[int] = []
         self._chunks: list[bytes] = []
         self._first = self._frontier = self._position = start
@@ -60,7 +60,7 @@ class Fetch:
         if position < self._first or (self.stop is not None and position >= self.stop):
             return False
         is_near = position <= self._frontier + _SKIP_BYTES
-        return is_near or self._keeps_all or not self._remote.has_ranges
+        return is_near or self.keeps_all or not self._remote.has_ranges
 
     def read(self, position: int) -> memoryview:
         """The rest of a chunk: at least one byte, unless the object ends before it."""
@@ -85,8 +85,8 @@ class Fetch:
 
     def _make_room(self) -> None:
         # The reader of a zip comes back: from its directory, and from a label stored far off.
-        is_pressed = self._position - self._first > self._limit / 2
-        if not self._keeps_all and (is_pressed or self._consumed > _UNTRIMMED_BYTES):
+        is_pressed = self._position - self._first > self.limit / 2
+        if not self.keeps_all and (is_pressed or self._consumed > _UNTRIMMED_BYTES):
             needed = self._position if is_pressed else min(self._recent)
             count = bisect.bisect_right(self._offsets, needed - _BEHIND_BYTES) - 1
             if count > 0:
@@ -100,7 +100,7 @@ class Fetch:
         lead = self._frontier - self._position
         return lead > 0 and (
             lead >= share * (_FIRST_LEAD_BYTES + 4 * self._consumed)
-            or self._frontier - self._first >= share * self._limit
+            or self._frontier - self._first >= share * self.limit
         )
 
     async def _pump(self, transport: Transport, start: int) -> None:

@@ -49,6 +49,18 @@ def open_file(path: str) -> io.FileIO:
         raise StorageError(f"it cannot be opened ({error.strerror}). Check the path.") from None
 
 
+def changed_while_read() -> StorageError:
+    return StorageError(
+        "the file was changed or replaced while it was being read, and two versions are never "
+        "mixed. Read it again, and give changed shards new names."
+    )
+
+
+def require_unchanged(before: os.stat_result, now: os.stat_result) -> None:
+    if now.st_mtime_ns != before.st_mtime_ns or now.st_size != before.st_size:
+        raise changed_while_read()
+
+
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[io.BufferedRandom]:
     """A new file that takes the place of `path` when it is whole. It writes through no link."""

@@ -23,14 +23,15 @@ _THREAD_NAME = "shardaudio-io"
 _CANCEL_SECONDS = 2
 
 _current: dict[str, asyncio.AbstractEventLoop] = {}
-_inherited: list[asyncio.AbstractEventLoop] = []  # held, so that a child finalises none
+_inherited: list[object] = []  # held, so that a child finalises none
 _tasks: set[asyncio.Task[Any]] = set()
 _errand: contextvars.ContextVar[Errand[Any] | None] = contextvars.ContextVar("errand", default=None)
 
 
 def _after_fork() -> None:
-    _inherited.extend(_current.values())
+    _inherited.extend([*_current.values(), *_tasks])
     _current.clear()
+    _tasks.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -46,6 +47,10 @@ def event_loop() -> asyncio.AbstractEventLoop:
         else:
             loop.close()
     return _current["loop"]
+
+
+def running_jobs() -> int:
+    return len(_tasks)
 
 
 class Job(Generic[T]):

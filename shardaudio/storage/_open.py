@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ._local import local_path, open_path
+from ._local_file import open_local
 from ._pipe import Pipe
 from ._remote import open_remote
 from ._remote_stream import Plan
@@ -29,7 +30,7 @@ def open_url(
     if is_remote(url):
         return open_remote(url, options, timeout, plan)
     if (path := local_path(url)) is not None:
-        return open_path(path)
+        return open_local(path)
     if url == "-":
         return adapt(sys.stdin.buffer, seekable=False)
     return io.BufferedReader(Pipe(url[5:], timeout), BUFFER_BYTES)

@@ -8,6 +8,7 @@ import stat
 import threading
 from typing import Any, Protocol
 
+from ._local import require_unchanged
 from ._stream import BUFFER_BYTES, adapt, can_seek
 
 
@@ -17,8 +18,10 @@ class Ranges(Protocol):
 
 
 class LocalRanges:
-    def __init__(self, file: io.FileIO) -> None:
-        self._file = file
+    """With a `status`, a read fails once the file is no longer as that says."""
+
+    def __init__(self, file: io.FileIO, status: os.stat_result | None = None) -> None:
+        self._file, self._status = file, status
         self._lock = threading.Lock()
 
     def read_at(self, offset: int, count: int) -> bytes:
@@ -26,6 +29,8 @@ class LocalRanges:
         while count > 0 and (part := self._read_some(offset, count)):
             parts.append(part)
             offset, count = offset + len(part), count - len(part)
+        if self._status is not None:
+            require_unchanged(self._status, os.fstat(self._file.fileno()))
         return b"".join(parts)
 
     def _read_some(self, offset: int, count: int) -> bytes:
@@ -85,7 +90,8 @@ def window_on(stream: Any) -> Window | None:
     if type(raw) is not io.FileIO or not hasattr(os, "pread") or raw.closed:
         return None
     status = os.fstat(raw.fileno())
-    return Window(LocalRanges(raw), 0, status.st_size) if stat.S_ISREG(status.st_mode) else None
+    is_regular = stat.S_ISREG(status.st_mode)
+    return Window(LocalRanges(raw, status), 0, status.st_size) if is_regular else None
 
 
 def buffered(window: Window, buffer_bytes: int = BUFFER_BYTES) -> io.BufferedReader:

@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ._access import Access
+from ._budget import Share
 from ._clients import S3, own_filesystem, protocol_of, stock_filesystem
 from ._failures import diagnose
 from ._local import HAS_LOCKS, local_path, open_path
 from ._loop import Job
 from ._object import RemoteObject, Version
+from ._piecewise_stream import stream_within
 from ._redact import redact
-from ._remote_stream import ObjectStream, Plan, RemoteStream
+from ._remote_stream import ObjectStream, Plan
 from ._retry import Patience, RetryCount
 from ._stream import BUFFER_BYTES
 from ._transport import Transport
@@ -27,27 +29,26 @@ T = TypeVar("T")
 
 
 def start_remote(
-    url: str, access: Access, plan: Plan, streams: int = 1, tally: RetryCount | None = None
+    url: str, access: Access, plan: Plan, share: Share, tally: RetryCount | None = None
 ) -> ObjectStream:
-    """Returns at once. It takes one of `streams` equal shares of the memory for reading ahead."""
-    memory = access.share(streams)
-    remote = RemoteObject(url, access, tally=tally, step_bytes=max(memory // 8, BUFFER_BYTES))
+    """Returns at once."""
+    remote = RemoteObject(url, access, tally=tally, step_bytes=max(share.memory // 8, BUFFER_BYTES))
     if access.cache_dir is not None and not HAS_LOCKS:
         warn_once(("locks", ""), "The cache needs Unix's file locks, so shards are not cached.")
     if access.cache_dir is None or not HAS_LOCKS:
-        return RemoteStream(remote, plan, memory)
+        return stream_within(share, remote, plan)
     from ._cached_stream import CachedStream  # It needs fcntl, which Windows lacks.
 
-    return CachedStream(remote, plan, memory)
+    return CachedStream(remote, plan, share)
 
 
-def finish_opening(stream: ObjectStream) -> io.BufferedReader:
+def finish_opening(stream: ObjectStream, share: Share) -> io.BufferedReader:
     try:
         stream.wait_until_open()
     except BaseException:
         stream.close()
         raise
-    return io.BufferedReader(stream, BUFFER_BYTES)
+    return io.BufferedReader(stream, share.buffer_bytes())
 
 
 def open_remote(
@@ -59,7 +60,9 @@ def open_remote(
     """Without the cache, which is for shards that are read again and again."""
     if (path := local_path(url)) is not None:
         return open_path(path)
-    return finish_opening(start_remote(url, Access(options, timeout, cache_size=0), plan, 2))
+    access = Access(options, timeout, cache_size=0)
+    share = access.share(2, weight=None)
+    return finish_opening(start_remote(url, access, plan, share), share)
 
 
 class RemoteRanges:

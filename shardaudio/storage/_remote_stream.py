@@ -6,6 +6,7 @@ import enum
 import io
 from typing import Any
 
+from ._budget import Share
 from ._fetch import Fetch
 from ._object import RemoteObject
 
@@ -85,20 +86,25 @@ class ObjectStream(io.RawIOBase):
 
 
 class RemoteStream(ObjectStream):
-    """One open-ended request, and beside it a few pieces, all within `memory` bytes."""
+    """One open-ended request, and beside it a few pieces, all within its share of memory."""
 
-    def __init__(self, remote: RemoteObject, plan: Plan, memory: int) -> None:
+    def __init__(self, remote: RemoteObject, plan: Plan, share: Share) -> None:
         super().__init__(remote)
-        self._plan = plan
-        self._piece_limit = memory // 16
-        self._main_limit = max(memory * 3 // 4 - _CLIENT_BYTES, memory // 8)
+        self._plan, self._share = plan, share
         self._pieces: dict[Fetch, int] = {}  # each with the count of pieces that led up to it
         self._jumps = 0
         self._main: Fetch | None = None
         if plan is Plan.WHOLE:
             self._stream_from(0)
 
+    @property
+    def _main_limit(self) -> int:
+        memory = self._share.memory
+        return max(memory * 3 // 4 - _CLIENT_BYTES, memory // 8)
+
     def read_some(self, position: int, count: int) -> memoryview:
+        if self._main is not None and not self._main.keeps_all:
+            self._main.limit = self._main_limit
         return self._fetch_for(position, count).read(position)
 
     def _fetch_for(self, position: int, count: int) -> Fetch:
@@ -136,7 +142,7 @@ class RemoteStream(ObjectStream):
             del self._pieces[oldest]
             oldest.close()
         stop = position + max(count, _PIECE_BYTES << min(streak, 7))
-        piece = Fetch(self._remote, position, stop, self._piece_limit)
+        piece = Fetch(self._remote, position, stop, self._share.memory // 16)
         self._pieces[piece] = streak
         return piece
 

@@ -17,11 +17,6 @@ def read_failure(error: Exception) -> StorageError:
     return StorageError(f"reading failed ({cause}). Check the storage, or copy the file again.")
 
 
-def is_local(stream: Any) -> bool:
-    """Whether it is a file on a disk, which is cheap to pass over twice. A cached shard is not."""
-    return type(getattr(stream, "raw", None)) is io.FileIO and stream.seekable()
-
-
 def can_seek(stream: Any) -> bool:
     """Streams often claim it wrongly, so it is tried, by a step that loses nothing if it fails."""
     try:

@@ -20,6 +20,7 @@ from shardaudio.archive._keys import Naming
 from shardaudio.archive._reader import pick_samples, read_shard
 from shardaudio.archive._survey import Survey
 from shardaudio.storage._address import Address
+from shardaudio.storage._local_file import LocalFile
 from shardaudio.storage._open import open_url
 
 COUNT = 120
@@ -265,6 +266,6 @@ def test_the_header_pass_reads_little_of_large_clips(label_bytes, format, tmp_pa
     url = write(tmp_path / "x.tar", tar_bytes(members, format))
     counts, read = [], Survey._read
     monkeypatch.setattr(Survey, "_read", lambda *args: counts.append(args[2]) or read(*args))
-    with io.FileIO(url) as file:
+    with LocalFile(io.FileIO(url)) as file:
         assert not Survey(file, Naming()).may_key_return()
     assert 0 < sum(counts) < 40 * 10_000
