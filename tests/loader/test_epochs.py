@@ -5,8 +5,10 @@ import time
 from collections import Counter
 
 import pytest
-from support.resume import resumed, saved
+import torch
+from support.resume import plain, resumed, saved
 from support.shards import batch_keys, keys_of, tar_bytes, write
+from torch.utils.data import DataLoader
 
 import shardaudio as sa
 
@@ -120,3 +122,41 @@ def test_waiting_tells_a_starved_model_from_a_fed_one(corpus):
         for _ in loader:
             time.sleep(pause)
     assert fed.stats["waiting"] < 0.5 < starved.stats["waiting"]
+
+
+LOADERS = {
+    "ours": lambda dataset, workers: sa.WebLoader(dataset, batch_size=None, num_workers=workers),
+    "stock": lambda dataset, workers: DataLoader(dataset, batch_size=None, num_workers=workers),
+}
+
+
+def with_noise(sample):
+    return {**sample, "noise": torch.rand(()).item()}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_new_loader_for_each_epoch_gives_new_orders_crops_and_noise(kind, workers, corpus):
+    clips = sa.WebDataset(corpus[0], shardshuffle=100, seed=1).shuffle(10)
+    batches = clips.audio_batches(1, mono=True, crop_seconds=0.01).map(with_noise)
+
+    def epoch():
+        read = list(LOADERS[kind](batches, workers))
+        crops = {batch["__key__"][0]: plain(batch["audio"]) for batch in read}
+        return batch_keys(read), crops, {batch["noise"] for batch in read}
+
+    (keys, crops, noise), (later_keys, later_crops, later_noise) = epoch(), epoch()
+    assert sorted(keys) == sorted(later_keys) == corpus[1]
+    assert keys != later_keys
+    assert sum(crops[key] == later_crops[key] for key in keys) < 3
+    assert not noise & later_noise
+
+    named = [batches.set_epoch(5) or epoch()[:2] for _ in range(2)]
+    assert named[0] == named[1]
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_resampled_epochs_under_new_loaders_cover_the_corpus(kind, corpus):
+    clips = sa.WebDataset(corpus[0], resampled=True, seed=1).with_epoch(12)
+    seen = {key for _ in range(20) for key in keys_of(LOADERS[kind](clips, 0))}
+    assert len(seen) > 35

@@ -50,6 +50,17 @@ def test_all_ranks_take_equal_steps_after_filters_skips_and_duration_batching(co
     assert sorted(map(sorted, map(keys_in, borrowed))) == [[], [], sound[:7]]
 
 
+def test_the_process_group_says_who_shares_the_data(corpus, tmp_path):
+    lines = lines_of(torchrun(tmp_path, 3, Path(__file__).with_name("groups_job.py"), *corpus[0]))
+    *members, outsider = ranks = sorted(lines, key=lambda line: line["rank"])
+    assert sorted(key for rank in ranks for key in rank["world"]) == corpus[1]
+    assert sorted(key for rank in members for key in rank["group"]) == corpus[1]
+    assert "not in group=" in outsider["outsider"]
+    for rank in members:
+        assert rank["gathered"] == 2
+        assert "group=" in rank["no group"]
+
+
 def test_even_needs_dict_batches_and_a_process_group(corpus):
     tuples = sa.WebDataset(corpus[0]).to_tuple("__key__")
     with pytest.raises(TypeError, match="dicts"):

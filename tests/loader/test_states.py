@@ -196,8 +196,9 @@ def summary(batches):
     return [[batch["__key__"], (batch["audio"][:, 0] * 1000).round().tolist()] for batch in batches]
 
 
-def test_a_stored_loader_state_of_version_1_gives_the_batches_that_followed_it():
-    stored = json.loads((ROOT / "tests/stored/loader-state-v1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_loader_state_gives_the_batches_that_followed_it(version):
+    stored = json.loads((ROOT / f"tests/stored/loader-state-v{version}.json").read_text())
     for rank, expected in enumerate(stored["batches"]):
         loader = sa.WebLoader(stored_job(rank=rank, world_size=2), num_workers=2, steps=9)
         assert summary(resumed(loader, stored["states"])) == expected
@@ -205,8 +206,27 @@ def test_a_stored_loader_state_of_version_1_gives_the_batches_that_followed_it()
     assert summary(resumed(loader, stored["states"])) == stored["batches on one lane"]
 
 
-def test_a_stored_iterator_state_of_version_1_gives_the_batches_that_followed_it():
-    stored = json.loads((ROOT / "tests/stored/iterator-state-v1.json").read_text())
+def seeded_job(**options):
+    clips = sa.WebDataset(f"{ROOT}/shards/train-{{000..002}}.tar", shardshuffle=9, seed=7)
+    batches = clips.shuffle(3).audio_batches(2, sample_rate=16000, mono=True, crop_seconds=1)
+    return sa.WebLoader(batches, steps=4, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ranks_from_version_1_keep_its_deal_in_later_epochs_and_states(workers, monkeypatch):
+    stored = json.loads((ROOT / "tests/stored/seeded-state-v1.json").read_text())[str(workers)]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank, (state, epochs) in enumerate(stored):
+        monkeypatch.setenv("RANK", str(rank))
+        for expected in epochs:
+            loader = resumed(seeded_job(num_workers=workers), state)
+            assert summary(loader) == expected
+            state = saved(loader)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_iterator_state_gives_the_batches_that_followed_it(version):
+    stored = json.loads((ROOT / f"tests/stored/iterator-state-v{version}.json").read_text())
     assert summary(resumed(iter(stored_job()), stored["state"])) == stored["batches"]
 
 
