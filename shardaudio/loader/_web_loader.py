@@ -135,6 +135,7 @@ class WebLoader(DataPipeline, FluidInterface):
         peers = peers_of(self._group, self._lane().world_size, "even=") if self._even else None
         loaded_ranks, self._loaded_ranks = self._loaded_ranks, []
         self._position = start = self._begin(outer, peers)
+        self._was_read.is_set = True
         is_empty = True
         if not start.is_over and start.step < (self._steps or sys.maxsize):
             for batch in self._rest_of_epoch(start, outer, peers):
@@ -163,7 +164,6 @@ class WebLoader(DataPipeline, FluidInterface):
             latest = _even.agree_on_epoch(peers, position.stream_epoch)
             if is_new_stream:
                 position = position._replace(stream_epoch=latest, deal=latest)
-        self._was_read.is_set = True
         self._tally.restart()
         return position._replace(is_exact=position.is_exact and not has_untracked_loader(self))
 
@@ -320,8 +320,9 @@ class WebLoader(DataPipeline, FluidInterface):
         return [record]
 
     def _position_to_save(self) -> Position:
+        was_read = self._was_read.is_set  # Before the position, which a reading thread sets first.
         position, choice = self._position, self._choice()
-        if position is None and self._was_read.is_set and not choice.time:
+        if position is None and was_read and not choice.time:
             raise StateError(
                 "Batches were read from a loader that shares this one's workers, by way of a "
                 "method such as map(), and has a position of its own. Call state_dict on the "

@@ -75,7 +75,7 @@ def test_a_signal_handler_can_save(corpus):
 def test_a_job_with_steps_prints_nothing_at_exit(ending, workers, corpus):
     loader = (
         "clips = sa.WebDataset(sys.argv[1:], shardshuffle=9).shuffle(8).map(lambda x: x)\n"
-        "batches = sa.mix([clips, clips.decode(sa.audio)], [1, 1]).audio_batches(2, threads=2)\n"
+        "batches = sa.mix([clips, clips.decode('audio')], [1, 1]).audio_batches(2, threads=2)\n"
         f"loader = sa.WebLoader(batches, steps=5, num_workers={workers})"
     )
     result = run(f"{loader}\n{ending}", *corpus[0])
