@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ShardError, StorageError
+from ..errors import ShardError, StorageError, TruncatedShardError
 from ..storage._address import Address, Version, local_version
 from ..storage._checked import BadCopyError
 from ..storage._ranges import Ranges
@@ -90,7 +90,8 @@ class Catalog:
             return
         indexed = self._ask(number, lambda index: index.origin.fingerprint)
         if fingerprint(ranges, now.size) != indexed:
-            raise ShardError(
+            is_shorter = now.size < stored.version.size
+            raise (TruncatedShardError if is_shorter else ShardError)(
                 "it was changed, truncated or replaced after it was indexed, and two versions are "
                 "never mixed. Restore it, or create the Shards anew."
             )

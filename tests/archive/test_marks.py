@@ -7,6 +7,7 @@ from support.shards import COMPRESSORS, tar_bytes, zip_bytes
 from shardaudio import ShardError
 from shardaudio.archive._keys import Naming
 from shardaudio.archive._reader import pick_samples, read_shard
+from shardaudio.storage._local_file import open_local
 from shardaudio.storage._stream import adapt
 
 
@@ -39,7 +40,7 @@ def reopen(request, tmp_path):
         if request.param != "file":
             return adapt(io.BytesIO(data), seekable=request.param == "seekable")
         (tmp_path / "x").write_bytes(data)
-        file = open(tmp_path / "x", "rb")  # noqa: SIM115
+        file = open_local(str(tmp_path / "x"))
         request.addfinalizer(file.close)
         return file
 

@@ -18,6 +18,7 @@ from shardaudio.archive._keys import Naming
 from shardaudio.archive._plain import plain_samples
 from shardaudio.archive._samples import START
 from shardaudio.archive._tar import TarArchive
+from shardaudio.storage._local_file import open_local
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 MEMBERS = [
@@ -75,7 +76,7 @@ def test_it_changes_nothing(format, odd, fault, seconds_per_read, step, chance, 
     url = write(tmp_path_factory.getbasetemp() / "plain.tar", data)
 
     def compared(**options):
-        with open(url, "rb") as one, open(url, "rb") as other:
+        with open_local(url) as one, open_local(url) as other:
             results = outcome(one, Naming(), **options)
             assert results == outcome(other, WITHOUT_SHORT_CUT, **options)
         return results

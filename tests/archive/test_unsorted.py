@@ -1,6 +1,5 @@
 import contextlib
 import io
-import os
 import random
 import tarfile
 import time
@@ -89,8 +88,8 @@ def check(url, names):
 @pytest.fixture
 def slow_reads(monkeypatch):
     """A network mount: each read at an offset takes a millisecond, by the clock."""
-    reads, pread = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda *args: reads.append(args) or pread(*args))
+    reads, peek = [], LocalFile.peek_at
+    monkeypatch.setattr(LocalFile, "peek_at", lambda *args: reads.append(args) or peek(*args))
     monkeypatch.setattr(time, "perf_counter", lambda: len(reads) / 1000)
     return reads
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import shardaudio as sa
 from shardaudio.archive._keys import Naming
 from shardaudio.archive._reader import read_shard
+from shardaudio.storage._local_file import open_local
 from shardaudio.storage._ranges import LocalRanges
 
 MEMBERS = [member for n in range(6) for member in clip_members(f"d/k{n}", 900 + 100 * n, seed=n)]
@@ -66,7 +67,7 @@ def test_any_order_of_names_gives_the_stream_s_samples_or_its_refusal(
     members = [(name, bytes([n])) for n, name in enumerate(names)]
     url = write(tmp_path_factory.mktemp("order") / "s", PACKERS[kind](members))
     try:
-        with open(url, "rb") as file:
+        with open_local(url) as file:
             origin = {"__url__": url, "__local_path__": url}
             expected = [result for _, result in read_shard(file, Naming(), origin)]
     except sa.ShardError as error:

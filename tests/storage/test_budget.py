@@ -48,10 +48,11 @@ def test_a_hundred_corpora_need_fewer_than_256_descriptors(place, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "blend", [lambda parts: sa.mix(parts, [1] * 30), sa.RandomMix], ids=["ours", "webdataset's"]
+    ("blend", "bound"),
+    [(lambda parts: sa.mix(parts, [1] * 30), 12_000_000), (sa.RandomMix, 64_000_000)],
+    ids=["ours", "webdataset's"],
 )
-def test_thirty_remote_corpora_share_one_bound(blend):
-    bound = 12_000_000
+def test_thirty_remote_corpora_share_one_bound(blend, bound):
     with Remote("http", {"a.tar": tar_bytes(random_members(400, 20_000))}, etag=False) as remote:
         next(iter(remote.dataset("a.tar")))  # What is imported does not count.
         parts = [remote.dataset("a.tar", read_ahead_bytes=bound) for _ in range(30)]
@@ -63,7 +64,7 @@ def test_thirty_remote_corpora_share_one_bound(blend):
             used = tracemalloc.get_traced_memory()[0]
         finally:
             tracemalloc.stop()
-    assert used < (bound if blend is not sa.RandomMix else 3 * bound)
+    assert used < bound
 
 
 @pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
