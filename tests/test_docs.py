@@ -13,40 +13,21 @@ import shlex
 import shutil
 import subprocess
 import sys
-import textwrap
 import types
-from typing import NamedTuple
 
 import pytest
 from support.command import run
+from support.manual import FENCE, blocks_of, run_python
 from support.outside import ROOT
 
 import shardaudio as sa
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("*s/README.md"))]
+PAGES = [
+    page for pattern in ("*.md", "docs/*.md", "*s/README.md") for page in sorted(ROOT.glob(pattern))
+]
 COMMANDS = ["pack", "ls", "stats", "verify", "index", "extract", "bench"]
-FENCE = r"^ *```(\w*)\n(.*?)^ *```$"
 REMOTE = re.compile(r"\b(?!memory:|file:)\w+://")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-
-
-class Block(NamedTuple):
-    language: str
-    code: str
-    line: int
-    output: str | None
-
-
-def blocks_of(page):
-    text = page.read_text()
-    for match in re.finditer(FENCE, text, re.DOTALL | re.MULTILINE):
-        output = re.match(r"\s*```text\n(.*?)```", text[match.end() :], re.DOTALL)
-        line = text.count("\n", 0, match.start(2))
-        yield Block(match[1], textwrap.dedent(match[2]), line, output and output[1])
-
-
-def run_python(block, page, module):
-    exec(compile("\n" * block.line + block.code, str(page), "exec"), vars(module))
 
 
 def run_shell(block):
@@ -80,11 +61,13 @@ def run_page(page, folder, monkeypatch):
             run_shell(block)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if re.search(r"```python|^shardaudio ", page.read_text(), re.M)],
-    ids=lambda page: page.name,
-)
+def runs_here(page):
+    """tests/loader/test_frameworks.py runs the frameworks' page, on real ranks."""
+    has_code = re.search(r"```python|^shardaudio ", page.read_text(), re.MULTILINE)
+    return has_code and page.name != "frameworks.md"
+
+
+@pytest.mark.parametrize("page", list(filter(runs_here, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     run_page(page, tmp_path, monkeypatch)
 

@@ -1,9 +1,12 @@
 """Run by torchrun. Each rank prints which clips each framework gave its model."""
 
+import contextlib
 import itertools
 import json
 import os
 import sys
+import types
+from pathlib import Path
 
 import lightning
 import torch
@@ -11,6 +14,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
+from support.manual import blocks_of, run_python
+from support.outside import ROOT
 from torch.utils.data import DataLoader
 
 import shardaudio as sa
@@ -208,9 +213,10 @@ def lightning_resume():
         lightning_trainer(name).fit(module, loader, ckpt_path=checkpoint)
         return {"batches": module.model.trained_on, "weight": module.model.weight.item()}
 
+    one_pass = {"even": "drop"} if dist.get_world_size() > 1 else {}
     return {
         name: {str(at): train(name, options, at) for at in (None, 1, 4, 5, 6, 7, 8)}
-        for name, options in {"steps": {"steps": 6}, "drop": {"even": "drop"}}.items()
+        for name, options in {"steps": {"steps": 6}, "drop": one_pass}.items()
     }
 
 
@@ -218,6 +224,40 @@ def lightning_validation():
     module = Module()
     lightning_trainer("validation").validate(module, make_loader(even="pad"), verbose=False)
     return module.validated
+
+
+def manual():
+    """Runs the page of recipes. Then its inference job is stopped in a line, and restarted."""
+    os.chdir(FOLDER)
+    page, module = ROOT / "docs/frameworks.md", types.ModuleType("manual")
+    for block in blocks_of(page):
+        run_python(block, page, module)
+
+    model, calls, folder = module.Model(), itertools.count(), Path("restarted")
+
+    def fail_soon(*inputs):
+        if next(calls) == 2:
+            raise InterruptedError
+        return model(*inputs)
+
+    with contextlib.suppress(InterruptedError):
+        module.infer(folder, fail_soon)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        path = next(folder.iterdir())
+        path.write_bytes(path.read_bytes()[:-5])
+    dist.barrier()
+    before = len(list(module.results_in(folder)))
+    for _ in range(2):
+        dist.barrier()
+        module.infer(folder, model)
+    dist.barrier()
+    return {
+        "predicted": sorted(module.loudness_of),
+        "total": module.total,
+        "before": before,
+        "after": [result["key"] for result in module.results_in(folder)],
+    }
 
 
 SCENARIOS = [
@@ -229,6 +269,7 @@ SCENARIOS = [
     seq2seq_generation,
     lightning_resume,
     lightning_validation,
+    manual,
 ]
 
 if __name__ == "__main__":

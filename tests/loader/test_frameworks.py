@@ -1,9 +1,11 @@
 """Accelerate, Trainer, Lightning and torch.distributed.checkpoint, on one real rank and on two."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+from support.outside import ROOT
 from support.ranks import torchrun
 from support.shards import write_corpus
 
@@ -18,6 +20,7 @@ def results(request, tmp_path_factory):
         pytest.importorskip(name)
     folder = tmp_path_factory.mktemp("frameworks")
     write_corpus(folder, [9, 5, 12, 8, 7])
+    shutil.copytree(ROOT / "shards", folder / "shards")
     script = Path(__file__).with_name("frameworks_job.py")
     job = torchrun(folder, request.param, script, folder, folder / "shard-*.tar")
     job.communicate()
@@ -81,3 +84,12 @@ def test_seq2seq_trainer_generates_for_each_clip_once(results):
 
 def test_lightning_validates_each_clip_once(results):
     assert sorted(flat(results["lightning_validation"])) == CLIPS
+
+
+def test_the_recipes_of_the_manual(results):
+    ranks = len(results["manual"])
+    for rank in results["manual"]:
+        assert len(rank["predicted"]) == 8
+        assert rank["total"] == 60 // ranks
+        assert rank["before"] == 4 * ranks - 1
+        assert sorted(rank["after"]) == [f"utt-{number:04}" for number in range(24)]
