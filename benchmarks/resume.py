@@ -1,4 +1,4 @@
-"""What resume costs: ids and snapshots, the size of a state, and dealing at cluster scale.
+"""What resume costs: ids and snapshots, the size of a state, large blends, and dealing at scale.
 
 ./run bench resume FOLDER     (a folder of FLAC speech)
 """
@@ -109,10 +109,31 @@ def size_of_state(urls: list[str]) -> None:
     print(f"a lane's state: at most {max(sizes) / 1000:.0f} kB")
 
 
+def cost_of_blending(urls: list[str], rounds: int) -> None:
+    def blend(corpora: int) -> sa.WebLoader:
+        parts = [sa.WebDataset(urls, shardshuffle=100, seed=number) for number in range(corpora)]
+        samples = sa.mix(parts, [1] * corpora)
+        return sa.WebLoader(samples.audio_batches(32, sample_rate=16000, mono=True), steps=10**9)
+
+    few, many = blend(2), blend(200)
+    cost = seconds_a_clip({"few": few, "many": many}, rounds)
+    seconds = []
+    for _ in range(2):  # The first also looks at each corpus's shards.
+        began = time.perf_counter()
+        many.state_dict()
+        seconds.append(time.perf_counter() - began)
+    print(f"a batch from 200 corpora: {cost['many'] / cost['few']:.2f} times one from 2")
+    print(f"their state_dict(): {seconds[0]:.3f} s at first, then {seconds[1]:.3f} s")
+
+
 def cost_of_dealing(shards: int, ranks: int, workers: int) -> None:
     """One process's part, with webdataset's variables standing in for the cluster."""
     lane = {"RANK": ranks - 1, "WORLD_SIZE": ranks, "WORKER": workers - 1, "NUM_WORKERS": workers}
-    dataset = sa.WebDataset(f"s3://corpus/train-{{000000..{shards - 1:06}}}.tar", shardshuffle=100)
+    dataset = sa.WebDataset(
+        f"s3://corpus/train-{{000000..{shards - 1:06}}}.tar",
+        shardshuffle=100,
+        nodesplitter=sa.split_by_node,
+    )
     before_the_reader = sa.DataPipeline(*dataset.pipeline[:-1])
     with mock.patch.dict(os.environ, {name: str(value) for name, value in lane.items()}):
         began = time.process_time()
@@ -133,6 +154,7 @@ def main() -> None:
         urls = pack(options.folder, Path(target))
         cost_of_ids_and_snapshots(urls, options.rounds)
         size_of_state(urls)
+        cost_of_blending(urls, options.rounds)
     cost_of_dealing(100_000, 1024, 8)
 
 
