@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 
@@ -11,13 +12,6 @@ from ..errors import LabelError
 
 MAX_ROW_CHARACTERS = 16 << 20
 _PIECE_BYTES = 1 << 18
-_ENCODINGS = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"(?:[^\0]\0){2}": "utf-16-le",
-    rb"(?:\0[^\0]){2}": "utf-16-be",
-    rb"": "utf-8-sig",
-}
 _IMPOSTORS = {
     rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)": "an HTML page. Download it again",
     rb"(?s)\s*<(\?xml|Error>)": "XML, such as an S3 error reply. Download it again",
@@ -43,7 +37,7 @@ def decode_pieces(head: bytes, read: Callable[[int], bytes]) -> Iterator[str]:
     for pattern, description in _IMPOSTORS.items():
         if re.match(pattern, head):
             raise LabelError(f"it is no label file but {description}.")
-    encoding = next(name for pattern, name in _ENCODINGS.items() if re.match(pattern, head))
+    encoding = json.detect_encoding(head)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
     data, line = head, 1
     while True:
