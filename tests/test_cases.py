@@ -9,11 +9,20 @@ from support.shards import keys_of
 
 import shardaudio as sa
 
+REFUSED_LABELS = {
+    "other-folder": "other folders.*match='name'",
+    "two-claims": "also fits the key 'train/x'",
+    "two-cases": "also fits the key 'aB3x'",
+    "second-file": "an earlier join.*columns=",
+    "tab-in-text": "line 2 has 7 cells",
+    "line-break-in-text": "line 3 .*line break",
+}
+
 
 def cases(folder):
     listing = SHARED / "cases" / folder / "expected.jsonl"
     rows = map(json.loads, listing.read_text().splitlines()) if listing.exists() else [{"file": ""}]
-    return [pytest.param(row, id=row["file"]) for row in rows]
+    return [pytest.param(row, id=row.get("file") or row.get("folder")) for row in rows]
 
 
 def check_error(action, name, word):
@@ -58,3 +67,26 @@ def test_shard_case(case):
     for index, sample in enumerate(samples):
         assert sample["flac"][0].shape == (1, 2000 + 100 * index)
         assert sample["json"] == {"n": index, "text": "café 語"}
+
+
+@pytest.mark.parametrize("case", cases("labels"))
+def test_label_case(case):
+    folder = shared("cases/labels") / case["folder"]
+
+    def joined():
+        dataset = sa.WebDataset(folder / "shard.tar")
+        for name in case["join"]:
+            dataset = dataset.join(folder / name)
+        return list(dataset.decode("audio"))
+
+    if case.get("error") or case["folder"] in REFUSED_LABELS:
+        assert case.get("error") or case["or_error"]
+        with pytest.raises(sa.ShardAudioError, match=REFUSED_LABELS[case["folder"]]):
+            joined()
+    elif "texts" in case:
+        assert [sample["meta"][case["column"]] for sample in joined()] == case["texts"]
+    else:
+        (whole,) = sa.WebDataset(folder / "shard.tar").decode("audio")
+        for sample, part in zip(joined(), case["audio"], strict=True):
+            expected = whole["wav"][0][[part["channel"]], part["first_frame"] :]
+            assert torch.equal(sample["wav"][0], expected[:, : part["frames"]])

@@ -15,9 +15,11 @@ from ..audio._backend import backend
 from ..audio._encode import FORMATS, nearest_rate
 from ..audio._probe import has_audio_extension
 from ..errors import SampleError, ShardNotFoundError
+from ..labels._options import Reading
 from ..storage._open import local_path
 from ..storage._redact import redact
 from ._arguments import KEY_RULES, add_common, add_workers, cores, positive, shard_urls
+from ._label_arguments import add_reading, reading_of
 from ._pack_folder import FolderScan
 from ._pack_items import Item, Recipe
 from ._pack_manifest import is_manifest, manifest_items
@@ -55,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keys", choices=KEY_RULES, help="the dot that ends a key (default: a.1.wav is a_1)")
     add("--all", action="store_true", help="also pack a folder's files that have no audio")
     add("--root", metavar="FOLDER", help="where a manifest's paths start (default: beside it)")
-    add("--on", metavar="COLUMN", help="a manifest's column of paths (default: the evident one)")
+    add_reading(parser)
     add("--skip-bad", action="store_true", help="leave out what cannot be read, and go on")
     add("--overwrite", action="store_true", help="replace all shards that OUTPUT names")
     add_workers(parser)
@@ -138,8 +140,11 @@ def _kind_of(urls: list[str], args: argparse.Namespace, output: Output) -> str:
             raise ShardNotFoundError(
                 "no such file or folder. Check its spelling and the working directory.", url=url
             )
-    if (args.root or args.on) and "manifest" not in kinds:
-        raise UsageError("--root and --on are for a manifest, such as a .jsonl or .csv file.")
+    if (args.root or reading_of(args) != Reading()) and "manifest" not in kinds:
+        raise UsageError(
+            "--root, --on, --delimiter, --columns and --segments are for a manifest, such as a "
+            ".jsonl or .csv file."
+        )
     return kinds.pop()
 
 
@@ -158,7 +163,8 @@ def _list(
         scan = FolderScan(args.keys, args.all, output.names, problems)
         found = scan.items(os.path.abspath(local_path(urls[0]) or ""))
     else:
-        found = manifest_items(urls, args.storage_options, args.root, args.on, args.keys, problems)
+        reading = reading_of(args)
+        found = manifest_items(urls, args.storage_options, args.root, reading, args.keys, problems)
     items: dict[str, Item] = {}
     for item in found:
         if (first := items.setdefault(item.key, item)) is not item:

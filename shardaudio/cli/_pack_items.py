@@ -9,12 +9,14 @@ from .._sources import open_source
 from ..archive._keys import KeyRule, Naming
 from ..archive._write import Headers, encode_sample
 from ..archive._write_names import check_names
+from ..audio._channels import SomeChannels
 from ..audio._encode import FORMATS, encode_audio, nearest_rate
 from ..audio._probe import has_audio_extension, open_clip
 from ..audio._render import Rendering
 from ..audio._source import MemorySource, Source
 from ..errors import AudioError, SampleError, ShardAudioError
-from ..labels._columns import frames_of
+from ..labels._cuts import Cut
+from ..labels._excerpts import select
 from ..storage._open import open_url
 from ..storage._redact import redact
 from ._arguments import Options
@@ -32,13 +34,19 @@ class Part(NamedTuple):
     """Within a spool. None if the part is the whole file."""
 
 
+class Span(NamedTuple):
+    cut: Cut
+    is_only_cut: bool
+    """No row states another cut of this file, so it may be the finished segment."""
+
+
 class Item(NamedTuple):
     key: str
     parts: tuple[Part, ...]
     row: bytes | None = None
     """A manifest's, as JSON."""
-    span: tuple[float, float | None] | None = None
-    """The offset and the duration of a segment, in seconds."""
+    span: Span | None = None
+    """The part of its file that the row states."""
     shard: str | None = None
     """Where a spooled sample came from."""
 
@@ -117,16 +125,18 @@ def _convert(
     source: Source, field: str, item: Item, recipe: Recipe
 ) -> tuple[str, bytes, dict[str, str]]:
     clip, (prefix, dot, extension) = open_clip(source, field), field.rpartition(".")
-    meta, notes = clip.meta, {}
-    start, count = 0, meta.num_frames
+    start, count, is_whole, notes = 0, clip.meta.num_frames, True, {}
     if item.span is not None:
-        frames = frames_of(*item.span, meta.sample_rate, count)
-        start, count = frames.start, len(frames)
+        part = select(item.span.cut, clip.meta, item.span.is_only_cut)
+        start, count, is_whole = part.frames.start, len(part.frames), part.is_all_of(clip.meta)
+        if part.channels is not None:
+            clip = SomeChannels(clip, part.channels)
+    meta = clip.meta
     rate = recipe.sample_rate or meta.sample_rate
     keeps_values = rate == meta.sample_rate and not (recipe.mono and meta.num_channels > 1)
     is_as_asked = (
         keeps_values
-        and count == meta.num_frames
+        and is_whole
         and recipe.format in (None, extension)
         and (recipe.format != "flac" or meta.encoding == "FLAC")
     )

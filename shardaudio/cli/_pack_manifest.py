@@ -6,24 +6,28 @@ import itertools
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ..archive._keys import KeyRule
 from ..errors import LabelError
 from ..labels._columns import columns_of, is_audio_file, name_in
+from ..labels._cuts import Cut
+from ..labels._match import cut_columns_of
+from ..labels._options import Reading
 from ..labels._read import read_rows
 from ..storage._open import is_remote, local_path
-from ..storage._redact import redact
+from ..storage._redact import redact, without_secrets
 from ._arguments import Options
 from ._pack_folder import readable_key, renamed
-from ._pack_items import Item, Part
+from ._pack_items import Item, Part, Span
 from ._report import Problem
 
 _MANIFEST = re.compile(
     r"\.(jsonl?|ndjson|csv|tsv|txt|scp|list)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE
 )
+_KALDI_LIST = re.compile(r"\.scp(\.\w+)?$", re.IGNORECASE)
 _STORES = ("s3://", "s3a://", "gs://", "gcs://")  # Their URLs name a bucket, not a server.
 
 
@@ -31,35 +35,67 @@ def is_manifest(url: str) -> bool:
     return bool(_MANIFEST.search(url if local_path(url) else url.partition("?")[0]))
 
 
+class _Entry(NamedTuple):
+    file: Part
+    row: bytes
+    cut: Cut | None
+    beginning: Cut
+    """Its cut, if it has no offset and other rows of its file have one."""
+    utterance: str
+    """Its id in a wav.scp, by which Kaldi's other files know it."""
+
+
 def manifest_items(
     urls: list[str],
     options: Options,
     root: str | None,
-    on: str | None,
+    reading: Reading,
     keys: KeyRule | None,
     problems: list[Problem],
 ) -> list[Item]:
-    """Keys are paths from the root, or else from the folder that holds all the files."""
     roots = [_absolute(root) if root else _absolute(url).rpartition("/")[0] for url in urls]
-    items = [
-        item
+    entries = [
+        entry
         for url, folder in zip(urls, roots, strict=True)
-        for item in _rows(url, options, folder, on, problems)
+        for entry in _entries(url, options, folder, reading, problems)
     ]
-    stems = [redact(item.parts[0].url).rpartition(".")[0] for item in items]
-    start = f"{redact(roots[0]).rstrip('/')}/"
+    stems = _stems([entry.file.url for entry in entries], roots[0])
+    uses, seen = Counter(entry.file.url for entry in entries), Counter[str]()
+    items = []
+    for entry, stem, span in zip(entries, stems, _spans(entries), strict=True):
+        url, name = entry.file.url, entry.utterance or stem
+        key = readable_key(name, keys)
+        if key != name and url not in seen:
+            problems.append(renamed(redact(url), key))
+        if uses[url] > 1 and not entry.utterance:
+            key = f"{key}-{seen[url]:04}"
+        items.append(Item(key, (entry.file,), entry.row, span))
+        seen[url] += 1
+    return items
+
+
+def _stems(urls: list[str], root: str) -> list[str]:
+    """Paths from the root, or else from the folder that holds all the files."""
+    stems = [redact(url).rpartition(".")[0] for url in urls]
+    start = f"{redact(root).rstrip('/')}/"
     if not all(stem.startswith(start) for stem in stems):
         folders = zip(*(stem.split("/")[:-1] for stem in (min(stems), max(stems))), strict=False)
         start = "".join(f"{a}/" for a, _ in itertools.takewhile(lambda p: p[0] == p[1], folders))
-    uses, seen = Counter(item.parts[0].url for item in items), Counter[str]()
-    for place, (item, stem) in enumerate(zip(items, stems, strict=True)):
-        url, stem = item.parts[0].url, stem[len(start) :].replace("://", "/").lstrip("/")
-        key = readable_key(stem, keys)
-        if key != stem and url not in seen:
-            problems.append(renamed(redact(url), key))
-        items[place] = item._replace(key=f"{key}-{seen[url]:04}" if uses[url] > 1 else key)
-        seen[url] += 1
-    return items
+    return [stem[len(start) :].replace("://", "/").lstrip("/") for stem in stems]
+
+
+def _spans(entries: list[_Entry]) -> list[Span | None]:
+    cuts_of_file: dict[str, set[Cut | None]] = defaultdict(set)
+    for entry in entries:
+        cuts_of_file[entry.file.url].add(entry.cut)
+    has_offsets = {entry.file.url for entry in entries if entry.cut and entry.cut.is_sure}
+    spans = []
+    for entry in entries:
+        url, cut = entry.file.url, entry.cut
+        if url in has_offsets and (cut is None or cut.start is None):
+            cut = entry.beginning
+        spans.append(cut and Span(cut, len(cuts_of_file[url]) == 1))
+    return spans
 
 
 def _absolute(url: str) -> str:
@@ -67,17 +103,19 @@ def _absolute(url: str) -> str:
     return url.partition("?")[0] if path is None else os.path.abspath(path).replace(os.sep, "/")
 
 
-def _rows(
-    url: str, options: Options, root: str, on: str | None, problems: list[Problem]
-) -> Iterator[Item]:
-    for row in read_rows(url, options, on):
+def _entries(
+    url: str, options: Options, root: str, reading: Reading, problems: list[Problem]
+) -> Iterator[_Entry]:
+    is_kaldi = bool(_KALDI_LIST.search(redact(url)))
+    for row in read_rows(url, options, reading):
         try:
-            item = _item(row.values, root, on)
+            entry = _entry(row.values, root, reading, is_kaldi)
             if options:
-                _check_server(item.parts[0].url, root)
-            yield item
+                _check_server(entry.file.url, root)
+            yield entry
         except LabelError as error:
-            problems.append(Problem("manifest", f"line {row.line}: {error.args[0]}", redact(url)))
+            message = f"line {row.line}: {Problem.of(error).message}"
+            problems.append(Problem("manifest", message, redact(url)))
 
 
 def _check_server(url: str, root: str) -> None:
@@ -91,17 +129,33 @@ def _check_server(url: str, root: str) -> None:
         )
 
 
-def _item(values: Mapping[str, Any], root: str, on: str | None) -> Item:
-    columns = columns_of(values, on)
-    names = [name_in(values[column]) for column in columns.names]
-    name = next((name for name in names if is_audio_file(redact(name))), None)
-    if name is None:
+def _entry(values: Mapping[str, Any], root: str, reading: Reading, is_kaldi: bool) -> _Entry:
+    shown = _without_secrets(values)
+    columns = columns_of(shown, reading.on)
+    named = [column for column in columns.names if column in values]
+    column = next((c for c in named if is_audio_file(redact(name_in(values[c])))), None)
+    if column is None:
         raise LabelError(
-            f"it names no audio file in {list(columns.names or values)}. Choose the column of "
+            f"it names no audio file in {list(columns.names or shown)}. Choose the column of "
             "paths with --on, or pack the folder and read this file with the dataset's .join()."
         )
-    row = json.dumps(values, ensure_ascii=False).encode("utf-8", "backslashreplace")
-    return Item("", (_locate(name, root),), row, columns.span(values))
+    name = name_in(values[column])
+    if redact(name) != name:  # Whatever its query is called, it is what opens the file.
+        shown[column] = _without_secrets(values[column], redact)
+    cut_columns = cut_columns_of(values, columns, reading.segments)
+    if (cut := cut_columns.cut(values)) and cut.fault:
+        raise LabelError(cut.fault)
+    row = json.dumps(shown, ensure_ascii=False).encode("utf-8", "backslashreplace")
+    utterance = name_in(values.get("id")) if is_kaldi else ""
+    return _Entry(_locate(name, root), row, cut, cut_columns.beginning(values), utterance)
+
+
+def _without_secrets(value: Any, clean: Callable[[str], str] = without_secrets) -> Any:
+    if isinstance(value, dict):
+        return {clean(name): _without_secrets(inner, clean) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(inner, clean) for inner in value]
+    return clean(value) if isinstance(value, str) else value
 
 
 def _locate(name: str, root: str) -> Part:
@@ -118,6 +172,6 @@ def _locate(name: str, root: str) -> Part:
             absolute = os.path.abspath(path).replace(os.sep, "/")
             return Part(field, absolute, status.st_size, status.st_mtime_ns)
     raise LabelError(
-        f"there is no file {name!r}. Correct it, or name the folder that paths start from with "
-        "--root."
+        f"there is no file {redact(name)!r}. Correct it, or name the folder that paths start from "
+        "with --root."
     )

@@ -1,5 +1,5 @@
 """Decode everything, check every checksum and FLAC's MD5, and list each bad member, duplicate key
-and odd sample with its fix."""
+and odd sample with its fix. With --labels, also hold a label file against the clips."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ..archive._index_beside import Beside, examine_beside
 from ..archive._keys import Name, Naming
 from ..archive._reader import read_shard
 from ..audio._backend import backend
+from ..audio._probe import has_audio_extension
 from ..errors import ShardAudioError
 from ..storage._open import open_url
 from ..storage._redact import redact
@@ -24,6 +25,7 @@ from ._listing import seconds_of
 from ._members import Member, address_of, group, naming_errors, read_against
 from ._ranks import add_ranks, rank_of
 from ._report import Problem, Report, counted, warning
+from ._verify_labels import Sample, add_labels, label_check
 from ._workers import Inline, each_shard, in_order
 
 _REINDEX = "Copy it again, or run `shardaudio index --overwrite` if you trust the shard."
@@ -39,11 +41,13 @@ class _Verdict(NamedTuple):
     seconds: float
     has_checksums: bool
     problems: list[Problem]
+    samples: list[Sample]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_urls(parser)
     parser.add_argument("--strict", action="store_true", help="count warnings as errors")
+    add_labels(parser)
     add_keys(parser)
     add_ranks(parser)
     add_workers(parser)
@@ -60,12 +64,17 @@ def run(args: argparse.Namespace, report: Report) -> None:
     job = functools.partial(
         _verify, options=args.storage_options, naming=Naming(args.keys), threads=threads
     )
+    labels = label_check(args, urls)
     backend()  # Any warning comes here, rather than from each worker.
     report.problems_are_output = True
     verdicts = []
     for _, verdict in each_shard(job, own, workers, report.progress, "Verifying"):
         add(verdict.problems)
-        verdicts.append(verdict)
+        if labels:
+            add(labels.clips_without_row(verdict.census.shard, verdict.samples))
+        verdicts.append(verdict._replace(samples=[]))  # They take far more memory than a census.
+    if labels and own == urls:
+        add(labels.rows_without_clip())
     add(duplicates([verdict.census for verdict in verdicts]))
     add(odd_samples([verdict.census for verdict in verdicts]))
 
@@ -77,6 +86,8 @@ def run(args: argparse.Namespace, report: Report) -> None:
     hours = sum(verdict.seconds for verdict in verdicts) / 3600
     errors = sum(problem.severity == "error" for problem in report.problems)
     lines = rank.lines(urls)
+    if labels and own != urls:
+        lines.append("Rows with no clip are listed only where one rank reads all the shards.")
     if bare := sum(len(v.census.hashes) > 0 and not v.has_checksums for v in verdicts):
         lines.append(
             f"No index with checksums for {counted(bare, 'shard')}. In a plain tar, changed bytes "
@@ -108,7 +119,7 @@ def _verify(url: str, options: Options, naming: Naming, threads: int) -> _Verdic
             address = address_of(url, options)
             found = examine_beside(address) if address else "missing"
     except ShardAudioError as error:
-        return _Verdict(Census(shard, [], []), 0, False, [Problem.of(error)])
+        return _Verdict(Census(shard, [], []), 0, False, [Problem.of(error)], [])
     if isinstance(found, Beside):
         beside = found
     elif found in _BAD_INDEXES:
@@ -134,7 +145,8 @@ def _verify(url: str, options: Options, naming: Naming, threads: int) -> _Verdic
     census = Census(shard, [names[g[0]].key or "" for g in groups], shapes)
     seconds = sum(seconds_of(sound.meta) for sound in outcomes if isinstance(sound, Sound))
     has_checksums = beside is not None and beside.index.checksums >= len(names)
-    return _Verdict(census, seconds, has_checksums, problems)
+    samples = [_sample([(names[i], outcomes[i]) for i in g]) for g in groups]
+    return _Verdict(census, seconds, has_checksums, problems, samples)
 
 
 def _outcome(member: Member, shard: str) -> _Outcome:
@@ -184,6 +196,15 @@ def _can_be_regrouped(url: str, options: Options, naming: Naming) -> bool:
     except ShardAudioError:
         return False
     return True
+
+
+def _sample(members: list[tuple[Name, _Outcome]]) -> Sample:
+    fields = [
+        name.field
+        for name, outcome in members
+        if isinstance(outcome, Sound) or has_audio_extension(name.field.removesuffix(".gz"))
+    ]
+    return Sample(members[0][0].key or "", fields)
 
 
 def _shape(members: list[tuple[Name, _Outcome]]) -> Shape | None:

@@ -50,6 +50,11 @@ def split_plain(lines: Iterator[str], line: int, separator: str) -> Cells:
     return ((number, text.split(separator)) for number, text in enumerate(lines, line))
 
 
+def split_words(lines: Iterator[str], line: int, width: int) -> Cells:
+    """At any run of spaces. The last column takes the rest of the line."""
+    return ((number, text.split(None, width - 1)) for number, text in enumerate(lines, line))
+
+
 def split_either(lines: Iterator[str], line: int, separator: str, width: int) -> Cells:
     """For tabs and bars, which some writers quote and most do not. The first quotes decide."""
     for number, text in enumerate(lines, line):

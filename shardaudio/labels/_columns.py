@@ -1,19 +1,14 @@
-"""What a row's columns mean: which of them name its clip, and which place a segment in it."""
+"""What a row's columns mean: above all, which of them name its clip."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..audio._probe import has_audio_extension
-from ..errors import LabelError
-
-ROUNDING_SECONDS = 0.05
-"""How far a row's times may miss the end of their recording."""
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -63,70 +58,25 @@ def name_in(value: object) -> str:
     return str(int(value)) if is_whole else ""  # type: ignore[call-overload]
 
 
-class _Time(NamedTuple):
-    column: str
-    per_second: int
-
-    def seconds(self, values: Mapping[str, Any]) -> float | None:
-        value = values[self.column]
-        if value is None or value == "":
-            return None
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if not 0 <= number < math.inf:
-            raise LabelError(
-                f"its {self.column} is {value!r}, which is no time. Write a number from 0 on, "
-                "such as 1.25."
-            )
-        return number / self.per_second
-
-
 class Columns(NamedTuple):
     names: tuple[str, ...]
-    """All that name the clip: files, recordings, then ids."""
+    """All that name the clip: files, recordings, ids, then a last resort."""
     files: tuple[str, ...]
+    sources: tuple[str, ...]
+    """The files and the recordings."""
     ids: tuple[str, ...]
-    offset: _Time | None
-    duration: _Time | None
-    end: _Time | None
-
-    def has_offset(self, values: Mapping[str, Any]) -> bool:
-        return self.offset is not None and values[self.offset.column] not in (None, "")
+    times: tuple[str, ...]
+    names_recording: bool
+    """It has a `recording_id` and no file, as Lhotse's supervisions do."""
+    is_chosen: bool
+    """The user has said which column names the clip."""
 
     def convert_times(self, values: dict[str, Any]) -> None:
         """JSON may hold numbers as text."""
-        for time in (self.offset, self.duration, self.end):
-            if time and isinstance(values[time.column], str):
+        for column in self.times:
+            if isinstance(values[column], str):
                 with contextlib.suppress(ValueError):
-                    values[time.column] = float(values[time.column])
-
-    def span(self, values: Mapping[str, Any]) -> tuple[float, float | None] | None:
-        """The offset and the duration in seconds, if the row has an offset."""
-        offset = self.offset and self.offset.seconds(values)
-        return None if offset is None else (offset, self.length(values, offset))
-
-    def length(self, values: Mapping[str, Any], offset: float) -> float | None:
-        duration = self.duration and self.duration.seconds(values)
-        if duration is None and self.end and (end := self.end.seconds(values)) is not None:
-            return end - offset
-        return duration
-
-
-def frames_of(offset: float, duration: float | None, rate: int, frames: int) -> range:
-    seconds = frames / rate
-    if offset >= seconds or offset + (duration or 0) > seconds + ROUNDING_SECONDS:
-        length = "" if duration is None else f" and the duration {duration:g}"
-        raise LabelError(
-            f"a segment with the offset {offset:g}{length} passes the end of its recording, which "
-            f"lasts {seconds:.3f} s. Give times in seconds, from the start of this recording."
-        )
-    start = round(offset * rate)
-    stop = frames if duration is None else min(start + round(max(duration, 0) * rate), frames)
-    if stop <= start:
-        raise LabelError("its segment is empty. Give a duration above 0, or none for all the rest.")
-    return range(start, stop)
+                    values[column] = float(values[column])
 
 
 def columns_of(values: Mapping[str, Any], on: str | None = None) -> Columns:
@@ -136,7 +86,9 @@ def columns_of(values: Mapping[str, Any], on: str | None = None) -> Columns:
     evident = [column for column, value in values.items() if is_audio_file(value)]
     if len(evident) != 1 or evident[0] in columns.names:
         return columns
-    return columns._replace(names=(*evident, *columns.names), files=tuple(evident))
+    (file,) = evident
+    names, sources = (file, *columns.names), (file, *columns.sources)
+    return columns._replace(names=names, files=(file,), sources=sources)
 
 
 @functools.lru_cache(256)
@@ -145,21 +97,16 @@ def _by_name(header: tuple[str, ...], on: str | None) -> Columns:
         return tuple(column for name in known for column in header if plain(column) == name)
 
     files, recordings, ids = among(_FILES), among(_RECORDINGS), among(_IDS)
-    names = files + recordings + ids or among(_LAST_RESORTS)[:1]
+    names = files + recordings + ids
+    if not names or [plain(column) for column in names] == ["id"]:  # It may only count the rows.
+        names += among(_LAST_RESORTS)[:1]
     if on is not None:
         same = (column for column in header if plain(column) == plain(on))
         names = (on,) if on in header else tuple(same)[:1]
-    times = {
-        match[1]: _Time(column, 1000 if (match[2] or "").startswith("m") else 1)
-        for column in reversed(header)
-        if (match := _TIME.fullmatch(plain(column)))
-    }
-    # Beside an onset, an offset is where an event ends. A start mostly says where a finished clip
-    # was cut from, except in Lhotse's supervisions, which name their recording.
-    offset = None if "onset" in times else times.get("offset")
-    if offset is None and recordings and not files and on in (None, *recordings):
-        offset = times.get("start")
-    return Columns(names, files, ids, offset, times.get("duration"), times.get("end"))
+    sources = tuple(column for column in files + recordings if column in names)
+    times = tuple(filter(is_time, header))
+    names_recording = bool(sources) and not files
+    return Columns(names, files, sources, ids, times, names_recording, on is not None)
 
 
 class AnyCase(dict[str, Any]):
@@ -179,3 +126,11 @@ class AnyCase(dict[str, Any]):
             return column
         same = [name for name in self if isinstance(name, str) and plain(name) == plain(column)]
         return same[0] if len(same) == 1 else column.lower()
+
+
+class Unheaded(dict[str, Any]):
+    """A row of a table without a header, whose `id` and `text` may stand in any place."""
+
+    def with_positions(self) -> dict[str, Any]:
+        """From the third on, each column also goes by its position."""
+        return self | {f"column{n}": value for n, value in enumerate(self.values(), 1) if n > 2}

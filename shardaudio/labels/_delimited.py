@@ -7,17 +7,19 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ._cells import Cells, split_either, split_plain, split_quoted
-from ._columns import AnyCase, is_audio_file, plain
+from ._cells import Cells, split_either, split_plain, split_quoted, split_words
+from ._columns import AnyCase, Unheaded, plain
 from ._json import Rows
 from ._layout import Layout, find_layout, name_columns
 from ._numbers import Numbers
+from ._options import Reading
 from ._text import at_line
+from ._widths import Widths, is_like_name
 
 _LINES_AHEAD = 200
 
 
-def read_lines(lines: Iterator[str], name: str, on: str | None) -> Rows:
+def read_lines(lines: Iterator[str], name: str, reading: Reading) -> Rows:
     """`name` is the file's base name, in lower case and without a suffix for compression."""
     blank = 0
     for first in lines:
@@ -27,85 +29,104 @@ def read_lines(lines: Iterator[str], name: str, on: str | None) -> Rows:
     else:
         return iter(())
     ahead = [first, *itertools.islice(lines, _LINES_AHEAD)]
-    is_fixed = name.endswith((".trans.txt", ".scp")) or name == "segments"
-    layout = None if is_fixed else find_layout(ahead, name.endswith((".csv", ".tsv", ".psv")), on)
+    if name == "segments" and not reading.columns and reading.delimiter in (None, " "):
+        return _read_segments(itertools.chain(ahead, lines), blank + 1)
+    is_kaldi = name.endswith((".trans.txt", ".scp")) and not (reading.delimiter or reading.columns)
+    layout = (
+        None if is_kaldi else find_layout(ahead, name.endswith((".csv", ".tsv", ".psv")), reading)
+    )
     if layout is None:
-        has_tabs = 2 * sum("\t" in line for line in ahead) > sum(map(bool, ahead))
-        return _read_pairs(itertools.chain(ahead, lines), blank + 1, name, has_tabs)
+        tabbed = [line for line in ahead if "\t" in line and reading.delimiter is None]
+        example = tabbed[0].split("\t")[0] if 2 * len(tabbed) > sum(map(bool, ahead)) else None
+        columns = reading.columns or ("id", _kaldi_column(name))
+        return _read_pairs(itertools.chain(ahead, lines), blank + 1, columns, example)
     data = itertools.chain(ahead[layout.start :], lines)
-    return _read_table(_split(data, blank + layout.start + 1, layout, ahead), layout, blank)
+    rows = _split(data, blank + layout.start + 1, layout, ahead[layout.start :])
+    return _read_table(rows, layout, blank, reading.columns)
 
 
-def _read_pairs(lines: Iterator[str], first: int, name: str, has_tabs: bool) -> Rows:
-    column = "text"
-    if name == "wav.scp":
-        column = "source"
-    elif match := re.fullmatch(r"(?:utt|reco)2(\w+)", name):
-        column = match[1]
+def _kaldi_column(name: str) -> str:
+    if match := re.fullmatch(r"(?:utt|reco)2(\w+)", name):
+        return match[1]
+    return "source" if name == "wav.scp" else "text"
+
+
+def _read_pairs(
+    lines: Iterator[str], first: int, columns: tuple[str, ...], example: str | None
+) -> Rows:
+    """If a tab ends the ids, and not any space, `example` is one of them."""
     for line, text in enumerate(lines, first):
-        if name == "segments" and text.strip():
-            yield line, _kaldi_segment(line, text.split())
-        elif text := text.strip():
-            key, *rest = text.split("\t" if has_tabs and "\t" in text else None, 1)
-            yield line, {"id": key.strip(), column: "".join(rest).strip()}
+        if not text.strip():
+            continue
+        has_tab = example is not None and "\t" in text
+        key, *rest = text.strip().split("\t" if has_tab else None, 1)
+        if example is not None and not has_tab:
+            is_id = bool(re.search(r"\d", key)) if rest else is_like_name(key, example)
+            if not is_id:
+                raise at_line(
+                    line,
+                    "has no tab after an id, as the other lines have. If a text holds a line "
+                    "break, join its lines. If any space ends an id, pass delimiter=' '.",
+                )
+        yield line, {columns[0]: key.strip(), columns[1]: "".join(rest).strip()}
 
 
-def _kaldi_segment(line: int, cells: list[str]) -> dict[str, Any]:
-    try:
-        start, end = map(float, cells[2:])
-    except ValueError:
-        raise at_line(
-            line, "is no segment. Write an id, a recording's id, and a start and an end in seconds."
-        ) from None
-    duration = None if end == -1 else round(end - start, 9)
-    return {"id": cells[0], "recording_id": cells[1], "offset": start, "duration": duration}
+def _read_segments(lines: Iterator[str], first: int) -> Rows:
+    for line, text in enumerate(lines, first):
+        if not (cells := text.split()):
+            continue
+        try:
+            start, end = map(float, cells[2:4])
+            (channel,) = map(int, cells[4:]) if len(cells) > 4 else (None,)
+        except ValueError:
+            raise at_line(
+                line,
+                "is no segment. Write an id, a recording's id, a start and an end in seconds, and "
+                "perhaps a channel, counted from 0.",
+            ) from None
+        duration = None if end == -1 else round(end - start, 9)
+        row = {"id": cells[0], "recording_id": cells[1], "offset": start, "duration": duration}
+        yield line, row if channel is None else {**row, "channel": channel}
 
 
 def _split(lines: Iterator[str], line: int, layout: Layout, ahead: list[str]) -> Cells:
     separator, header = layout.separator, layout.header
-    if separator in ",;" or (header and '"' in ahead[layout.start - 1]):
+    if separator in ",;" or layout.is_quoted:
         return split_quoted(lines, line, separator)
+    width = len(header or ahead[0].split(separator))
+    if separator == " ":
+        return split_words(lines, line, width)
     if header and {"clientid", "sentence"} <= set(map(plain, header)):  # Common Voice never quotes.
         return split_plain(lines, line, separator)
-    return split_either(lines, line, separator, len(header or ahead[layout.start].split(separator)))
+    return split_either(lines, line, separator, width)
 
 
-def _read_table(rows: Cells, layout: Layout, blank: int) -> Rows:
+def _read_table(rows: Cells, layout: Layout, blank: int, given: tuple[str, ...]) -> Rows:
     stripped = ((line, [cell.strip() for cell in cells]) for line, cells in rows)
     rows = ((line, cells) for line, cells in stripped if any(cells) and cells != layout.header)
     ahead = list(itertools.islice(rows, _LINES_AHEAD))
     if not ahead:
         return
     sample = [cells for _, cells in ahead]
-    header = [name.lower() for name in layout.header or name_columns(sample)]
-    while not header[-1] and not any(any(cells[len(header) - 1 :]) for cells in sample):
+    header = list(given) or [name.lower() for name in layout.header or name_columns(sample)]
+    stated = len(header)
+    whole = [cells for cells in sample if len(cells) <= stated]
+    while not header[-1] and not any(any(cells[len(header) - 1 :]) for cells in whole):
         header.pop()
     header = [name or f"column{n}" for n, name in enumerate(header, 1)]
     if twice := [name for name in header if header.count(name) > 1]:
-        raise at_line(blank + layout.start, f"names two columns {twice[0]!r}. Rename one.")
+        raise at_line(
+            blank + layout.start,
+            f"names two columns {twice[0]!r}. Rename one, or, if it is no header, pass columns=.",
+        )
+    widths = Widths(len(header), stated, sample, layout.separator)
     numbers = Numbers(header, sample, layout.separator)
-    kind = dict if re.fullmatch("[a-z0-9_]*", "".join(layout.header or ())) else AnyCase
+    kind: type[dict[str, Any]] = Unheaded
+    if layout.header:
+        kind = dict if re.fullmatch("[a-z0-9_]*", "".join(layout.header)) else AnyCase
     for line, cells in itertools.chain(ahead, rows):
         if len(cells) != len(header):
-            cells = _fit(line, cells, len(header), layout.separator)
+            cells = widths.fit(line, cells)
         values: dict[str, Any] = kind(zip(header, cells, strict=True))
         numbers.convert(line, values)
         yield line, values
-
-
-def _fit(line: int, cells: list[str], width: int, separator: str) -> list[str]:
-    """Empty cells at the end of a row may be spare, or, after tabs, trimmed away."""
-    if len(cells) > width and not any(cells[width:]):
-        return cells[:width]
-    if len(cells) < width and separator == "\t" and (len(cells) > 1 or is_audio_file(cells[0])):
-        return cells + [""] * (width - len(cells))
-    fix = (
-        f"Put quotes around a text, or a number with a decimal comma, that holds {separator!r}"
-        if len(cells) > width
-        else "Complete or delete that line, and check that the file is not truncated"
-    )
-    raise at_line(
-        line,
-        f"has {len(cells)} cell{'s' * (len(cells) > 1)} where the table has {width} columns: "
-        f"{separator.join(cells)[:80]!r}. {fix}.",
-    )

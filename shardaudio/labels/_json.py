@@ -10,6 +10,7 @@ from typing import Any
 from .._limits import JSON_DEPTH
 from ..archive._text import parse_json
 from ..errors import SampleError
+from ..storage._redact import without_secrets
 from ._columns import NAMING, columns_of, name_in, plain
 from ._text import MAX_ROW_CHARACTERS, at_line, too_long
 
@@ -87,8 +88,12 @@ class _Scanner:
                 raise at_line(self.line, f"cannot be read: {error}") from None
 
     def invalid(self, cause: str, at: int | None = None) -> Exception:
-        near = self._text[self._at if at is None else at :][:30].partition("\n")[0]
-        where = f"at {near!r}" if near else "at its end: the file may be truncated"
+        at = self._at if at is None else at
+        # The text itself is not shown: it may be the middle of a URL with a password.
+        line, place = self.line + self._text.count("\n", self._at, at), at - self._at + 1
+        where = f"in line {line:,}" if line > self.line else f"at its character {place:,}"
+        if not self._text[at:].strip():
+            where = "at its end: the file may be truncated"
         return at_line(
             self.line, f"starts text that is not valid JSON ({cause}, {where}). Mend it."
         )
@@ -125,8 +130,8 @@ def _row(scanner: _Scanner) -> tuple[int, dict[str, Any]]:
     if not isinstance(value, dict):
         raise at_line(
             line,
-            f"holds {json.dumps(value)[:30]} where a JSON object should stand. Write rows such as "
-            '{"path": "a.wav", "text": "..."}.',
+            f"holds {without_secrets(json.dumps(value))[:30]} where a JSON object should stand. "
+            'Write rows such as {"path": "a.wav", "text": "..."}.',
         )
     return line, value
 

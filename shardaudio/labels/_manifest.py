@@ -1,74 +1,84 @@
-"""A manifest: one or more label files, asked for the rows of one sample at a time."""
+"""A manifest: one or more label files, asked for the rows of one name at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
-from ..errors import LabelError, SampleError
+from ..errors import LabelError
 from ..storage._access import Access
 from ..storage._checked import BadCopyError
-from ..storage._redact import redact
+from ..storage._redact import redact, without_secrets
 from ..storage._urls import Urls, expand_urls
-from ._match import Match, are_one_recording, find_matches, is_coincidence
+from ._columns import columns_of, name_in
+from ._match import Match, find_matches
 from ._names import Name
-from ._pairing import base_name
+from ._options import Reading
 from ._store import TableStore
-from ._table import Footer
+from ._table import Stored, Table
+
+Result = TypeVar("Result")
 
 
 class Manifest:
-    def __init__(self, urls: Urls, on: str | None = None, access: Access | None = None) -> None:
-        if on is not None and not isinstance(on, str):
-            raise TypeError(f"on must be the name of a column, or None, not {on!r}")
+    def __init__(
+        self,
+        urls: Urls,
+        reading: Reading = Reading(),  # noqa: B008
+        access: Access | None = None,
+        match: Literal["path", "name"] = "path",
+    ) -> None:
+        if match not in ("path", "name"):
+            raise ValueError(f"match must be 'path' or 'name', not {match!r}")
         access = access or Access()
         files = expand_urls(urls, access.storage_options)
         if not files:
             raise LabelError("The list of label files is empty. Name at least one.")
         self.files = [redact(url) for url in files]
-        self._on = on
-        self._store = TableStore(files, access, on)
-        self.facts: Footer = self._store.table.footer
+        self.reading, self._any_folder = reading, match == "name"
+        self._store = TableStore(files, access, reading)
+        self.facts = self._store.facts
 
-    def find(self, names: Sequence[Name], shard: str, file: int | None) -> list[Match]:
-        """The rows of the first of a sample's names that has any: one, or a recording's parts.
-
-        `file` is the number of the one label file to look in. Rival rows raise a SampleError.
-        """
-        for name in names:
-            if matches := self._matches(name, base_name(shard), file):
-                self._check(matches)
-                return matches
-        return []
-
-    def _matches(self, name: Name, shard: str, file: int | None) -> list[Match]:
+    def _ask(self, question: Callable[[Table], Result]) -> Result:
         try:
-            return find_matches(self._store.table, name, shard, file, self._on)
+            return question(self._store.table)
         except BadCopyError:
             self._store.repair()
-            return find_matches(self._store.table, name, shard, file, self._on)
+        try:
+            return question(self._store.table)
+        except BadCopyError:  # Another process had made a table, and that is damaged too.
+            self._store.repair()
+            return question(self._store.table)
 
-    def _check(self, matches: list[Match]) -> None:
-        first = matches[0]
-        if len(matches) == 1:
-            if is_coincidence(first):
-                raise SampleError(
-                    f"its match is ambiguous: {self.describe(first)} fits, but names another "
-                    f"file as its {first.columns.files[0]}. Choose the column with on=."
-                )
-        elif not are_one_recording(matches):
-            if len({match.column for match in matches}) > 1:
-                fix = "Choose the column with on="
-            elif len({match.row.file for match in matches}) > 1:
-                fix = "Give one label file for each shard, numbered or ordered like the shards"
-            elif len({match.name.parts for match in matches}) > 1:
-                fix = "Pack the clips with their folders, or choose another column with on="
-            else:
-                fix = "Keep one, or, if they are segments, give each an offset and a duration"
-            raise SampleError(
-                f"its match is ambiguous: {len(matches):,} different rows fit, among them "
-                f"{self.describe(first)} and {self.describe(matches[-1])}. {fix}."
-            )
+    def find(self, name: Name, shard: str = "", file: int | None = None) -> list[Match]:
+        """`shard` is a base name, and `file` the number of the one label file to look in."""
+        reading, any_folder = self.reading, self._any_folder
+        return self._ask(lambda table: find_matches(table, name, shard, file, reading, any_folder))
 
-    def describe(self, match: Match) -> str:
-        name = redact(str(match.row.values[match.column]))
-        return f"line {match.row.line:,} of {self.files[match.row.file]} ({match.column} {name!r})"
+    def plain_row(self, name: Name) -> tuple[int, dict[str, Any]] | None:
+        try:
+            return self._store.table.plain_row(name.folded())
+        except BadCopyError:
+            return None  # `find` comes next, and repairs the table if it must.
+
+    def row(self, number: int) -> Stored:
+        return self._ask(lambda table: table.row(number))
+
+    def namesake(self, name: Name, file: int | None) -> Stored | None:
+        """A row that has this base name in other folders, if that is why it does not fit."""
+        if self._any_folder or len(name.parts) == 1:
+            return None
+        base, whole = Name(name.parts[:1], "").folded(), name.folded()
+        for other, numbers in self._ask(lambda table: table.starting_with(base, file, 2)):
+            if not (whole.startswith(other) or other.startswith(whole)):
+                return self.row(numbers[0])
+        return None
+
+    def describe(self, row: Stored, column: str | None = None) -> str:
+        return f"line {row.line:,} of {self.files[row.file]} ({self.name_of(row, column)})"
+
+    def name_of(self, row: Stored, column: str | None = None) -> str:
+        if column is None:
+            columns = columns_of(row.values, self.reading.on).names
+            column = next(column for column in columns if name_in(row.values[column]))
+        return f"{column} {without_secrets(redact(name_in(row.values[column])))!r}"

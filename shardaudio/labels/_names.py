@@ -14,12 +14,18 @@ _OTHER_EXTENSIONS = frozenset(
     """.split()  # noqa: SIM905
 )
 _SUB = re.compile(r"(.+)(-sub\d+)", re.DOTALL)
+_new_tuple = tuple.__new__  # Twice as fast as calling a NamedTuple.
 
 
 class Name(NamedTuple):
     parts: tuple[str, ...]
     """The base name without its extension, then the folders from the inside out."""
     extension: str
+
+    def folded(self) -> bytes:
+        """Each part with a slash after it, and without case or the spaces around it."""
+        text = "/".join(map(str.strip, self.parts)) + "/"
+        return text.casefold().encode("utf-8", "surrogatepass")
 
     def without_sub(self) -> tuple[Name, str]:
         """NeMo names further rows of the recording `x` by the suffixes `-sub1`, `-sub2`, ..."""
@@ -38,7 +44,7 @@ def parse_name(text: str) -> Name:
     extension = extension.lower()
     if not stem or not (has_audio_extension(extension) or extension in _OTHER_EXTENSIONS):
         stem, extension = base, ""
-    return Name((stem, *_folders(folder)), extension)
+    return _new_tuple(Name, ((stem, *_folders(folder)), extension))
 
 
 @functools.lru_cache(256)
@@ -58,9 +64,11 @@ class Fit(NamedTuple):
 
 
 def fit(row: Name, key: Name) -> Fit | None:
+    if row.parts == key.parts:
+        return Fit(True, len(key.parts), True, True)
     depth = 0
     for ours, theirs in zip(row.parts, key.parts, strict=False):
-        if ours != theirs and ours.casefold() != theirs.casefold():
+        if ours != theirs and ours.strip().casefold() != theirs.strip().casefold():
             break
         depth += 1
     if not depth:

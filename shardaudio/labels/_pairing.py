@@ -10,7 +10,7 @@ _NO_COUNTERS = re.compile(r"-of-\d+|(\.[A-Za-z]\w*)+$")
 
 
 def base_name(url: str) -> str:
-    return re.split(r"[/\\]", url)[-1]
+    return url.rpartition("/")[2].rpartition("\\")[2]
 
 
 def _number(url: str) -> str | None:
@@ -27,7 +27,7 @@ def _words(url: str) -> frozenset[str]:
 
 
 class Pairing:
-    """By the number in the names, then by the words of the paths, and failing those by position."""
+    """By the number in the names, then by the words of the paths. Their order says nothing."""
 
     def __init__(self, files: Sequence[str], shards: Sequence[str]) -> None:
         self._words = [_words(file) for file in files]
@@ -35,10 +35,11 @@ class Pairing:
         for index, file in enumerate(files):
             self._by_number[_number(file)].append(index)
         self._known: dict[str, int | None] = {}
-        if len(set(shards)) == len(shards) == len(files):
-            by_name = {self.file_of(shard) for shard in shards}
-            if None in by_name or len(by_name) < len(files):
-                self._known = {shard: index for index, shard in enumerate(shards)}
+        self.has_failed = False
+        """There is one file for each shard, but their names do not say which."""
+        if len(set(shards)) == len(files):
+            paired = {self.file_of(shard) for shard in shards}
+            self.has_failed = None in paired or len(paired) < len(files)
 
     def file_of(self, shard: str) -> int | None:
         if shard not in self._known:

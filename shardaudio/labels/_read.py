@@ -17,9 +17,11 @@ from ..errors import LabelError, ShardAudioError, ShardError
 from ..storage._open import open_url
 from ..storage._redact import redact
 from ..storage._stream import adapt, read_failure
+from ._columns import plain
 from ._delimited import read_lines
 from ._json import Rows, read_json
-from ._text import decode_pieces, split_lines
+from ._options import Reading
+from ._text import at_line, decode_pieces, split_lines
 
 _LABEL_MEMBER = re.compile(r"[^.].*\.trans\.txt|transcripts\.txt|metadata\.(csv|tsv|jsonl)")
 
@@ -34,17 +36,17 @@ class Row(NamedTuple):
 def read_rows(
     url: str,
     storage_options: Mapping[str, Any] | None = None,
-    on: str | None = None,
+    reading: Reading = Reading(),  # noqa: B008
     timeout: float | None = None,
 ) -> Iterator[Row]:
-    """A label file's rows, or those of the label files in an archive. `on` helps find a header."""
+    """A label file's rows, or those of the label files in an archive."""
     try:
         with open_url(url, storage_options, timeout) as file:
             head, read = _decompress(file)
             if _is_tar(head) or head.startswith(b"PK\x03\x04"):
-                yield from _read_archive(_rewound(file, head, read), on)
+                yield from _read_archive(_rewound(file, head, read), reading)
                 return
-            for line, values in _parse(head, read, redact(url), on):
+            for line, values in _parse(head, read, redact(url), reading):
                 yield Row(line, values, None)
     except ShardError as error:
         raise LabelError(*error.args, url=redact(url), member=error.member) from None
@@ -99,7 +101,7 @@ def _rewound(
     return file
 
 
-def _read_archive(file: io.BufferedReader, on: str | None) -> Iterator[Row]:
+def _read_archive(file: io.BufferedReader, reading: Reading) -> Iterator[Row]:
     is_found = is_workbook = False
     with open_archive(file) as archive:
         for member in archive.names(lambda names: [[n] for n in range(len(names))]):
@@ -107,7 +109,7 @@ def _read_archive(file: io.BufferedReader, on: str | None) -> Iterator[Row]:
             if _LABEL_MEMBER.fullmatch(member.rpartition("/")[2].lower()):
                 is_found, data = True, io.BytesIO(archive.read())
                 with _naming(member):
-                    for line, values in _parse(data.read(BLOCK), data.read, member, on):
+                    for line, values in _parse(data.read(BLOCK), data.read, member, reading):
                         yield Row(line, values, member)
     if is_workbook:
         raise LabelError("it is a spreadsheet's workbook. Save it as CSV in UTF-8.")
@@ -127,13 +129,30 @@ def _naming(member: str) -> Iterator[None]:
         raise
 
 
-def _parse(head: bytes, read: Callable[[int], bytes], path: str, on: str | None) -> Rows:
+def _parse(head: bytes, read: Callable[[int], bytes], path: str, reading: Reading) -> Rows:
     name = re.sub(r"\.(gz|bz2|xz|zst)$", "", re.split(r"[/\\]", path)[-1].lower())
     pieces = decode_pieces(head, read)
     ahead = list(itertools.islice(pieces, 2))
     pieces = itertools.chain(ahead, pieces)
     holds_lines = name.endswith((".jsonl", ".ndjson"))
+    is_table = bool(reading.delimiter or reading.columns)
     starts_as_json = re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', "".join(ahead))
-    if holds_lines or name.endswith(".json") or starts_as_json:
-        return read_json(pieces, holds_lines, on)
-    return read_lines(split_lines(pieces), name, on)
+    if not (holds_lines or name.endswith(".json") or (starts_as_json and not is_table)):
+        rows = read_lines(split_lines(pieces), name, reading)
+    elif is_table:
+        raise LabelError(
+            "it is JSON, and delimiter= and a list of columns= are for tables. To rename a "
+            "column, pass columns={'old': 'new'}."
+        )
+    else:
+        rows = read_json(pieces, holds_lines, reading.on)
+    return _renamed(rows, reading.renames) if reading.renames else rows
+
+
+def _renamed(rows: Rows, renames: tuple[tuple[str, str], ...]) -> Rows:
+    new_names = {plain(old): new for old, new in renames}
+    for line, values in rows:
+        renamed = type(values)((new_names.get(plain(old), old), values[old]) for old in values)
+        if len(renamed) < len(values):
+            raise at_line(line, "would have two columns of one name. Pass other names as columns=.")
+        yield line, renamed

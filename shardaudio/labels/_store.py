@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import io
 import json
 import os
+import sqlite3
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from ..archive._index_store import default_folder
-from ..audio._source import MemorySource
 from ..errors import LabelError, ShardAudioError, StorageError
 from ..storage._access import Access
 from ..storage._address import Address
-from ..storage._checked import HEADER_BYTES, BadCopyError, CheckedFile, seal
+from ..storage._checked import BadCopyError
 from ..storage._local import leftovers_of, replacing
 from ..storage._open import is_remote, local_path
 from ..storage._redact import redact, unsigned
-from ._table import Table
+from ._options import Reading
+from ._table import Table, connect
 from ._table_build import write_table
 
 SUFFIX = ".salabels"
@@ -30,50 +31,72 @@ _REQUESTS_AT_ONCE = 16
 
 
 class TableStore:
-    """Reads the files at once. It pickles as the table's bytes or as its address."""
+    """Reads the files at once. Each process opens the table, from its bytes or its address."""
 
-    def __init__(self, urls: Sequence[str], access: Access, on: str | None) -> None:
+    def __init__(self, urls: Sequence[str], access: Access, reading: Reading) -> None:
         self._urls = [os.path.abspath(path) if (path := local_path(url)) else url for url in urls]
-        self._access, self._on = access, on
+        self._access, self._reading = access, reading
         self._path, self._data = "", b""
         sources = self._versions()
         if all(sources) and sum(size for size, _ in sources) <= MOST_BYTES_IN_MEMORY:
-            out = io.BytesIO()
-            write_table(out, io.BytesIO(), urls, access, on, sources)
-            self._data = out.getvalue()
-            self._table: Table | None = Table(MemorySource(self._data))
+            with self._scratch_file() as scratch:
+                write_table(scratch, urls, access, reading, sources)
+                self._data = Path(scratch).read_bytes()
+            table = self._open()
         else:
             # A file that can tell its version keeps its table when its URL is signed again.
             places = [unsigned(url) for url in self._urls] if _are_known(sources) else self._urls
-            name = hashlib.blake2b(json.dumps([on, places]).encode(), digest_size=16).hexdigest()
+            settings = [reading.on, places, *([reading] if any(reading[1:]) else [])]
+            name = hashlib.blake2b(json.dumps(settings).encode(), digest_size=16).hexdigest()
             self._path = os.path.abspath(os.path.join(default_folder(), name + SUFFIX))
-            self._table = self._find(sources) or self._build(sources)
-        self.content = self._table.footer.content
+            table = self._find(sources) or self._build(sources)
+        self.facts = table.facts
+        # A forked child leaves its parent's table alone, which a thread may have been reading.
+        self._tables = {os.getpid(): table}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_table": None}
+        return self.__dict__ | {"_tables": {}}
 
     @property
     def table(self) -> Table:
         """This and the table's methods may raise BadCopyError, which `repair` answers."""
-        if self._table is None:
-            table = Table(self._open() if self._path else MemorySource(self._data))
-            if table.footer.content != self.content:
+        if (process := os.getpid()) not in self._tables:
+            table = self._open()
+            if table.facts.content != self.facts.content:
                 raise BadCopyError
-            self._table = table
-        return self._table
+            self._tables[process] = table
+        return self._tables[process]
 
-    def _open(self) -> CheckedFile:
-        return CheckedFile(self._path, mapped=False)  # Mapped pages would count as a worker's.
+    def _open(self) -> Table:
+        if self._path:
+            try:
+                return Table(connect(self._path, "mode=ro&immutable=1"))
+            except sqlite3.Error as error:
+                raise BadCopyError from error
+        with self._scratch_file() as scratch:  # Python 3.10's sqlite3 cannot open bytes.
+            Path(scratch).write_bytes(self._data)
+            memory = sqlite3.connect(":memory:", check_same_thread=False)
+            with contextlib.closing(connect(scratch, "immutable=1")) as file:
+                file.backup(memory)
+        return Table(memory)
+
+    @contextlib.contextmanager
+    def _scratch_file(self) -> Iterator[str]:
+        with (
+            self._writing("the temporary folder", "TMPDIR"),
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            yield os.path.join(folder, "table")
 
     def repair(self) -> None:
-        table = self._build(self._versions())
-        if table.footer.content != self.content:
+        damaged = self._tables.get(os.getpid())
+        table = self._build(self._versions(), damaged.facts.seed if damaged else None)
+        if table.facts.content != self.facts.content:
             raise LabelError(
                 "the labels have changed since join() read them. Build the dataset again.",
                 url=redact(self._urls[0]),
             )
-        self._table = table
+        self._tables[os.getpid()] = table
 
     def _versions(self) -> list[Any]:
         def version(url: str) -> list[Any] | None:
@@ -91,33 +114,35 @@ class TableStore:
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return list(pool.map(version, self._urls))
 
-    def _find(self, sources: list[Any], verify: bool = False) -> Table | None:
+    def _find(self, sources: list[Any]) -> Table | None:
         with contextlib.suppress(BadCopyError):
-            table = Table(file := self._open())
-            if _are_known(sources) and table.footer.sources == sources:
-                if verify:
-                    file.verify()
+            table = self._open()
+            if _are_known(sources) and table.facts.sources == sources:
                 return table
         return None
 
-    def _build(self, sources: list[Any]) -> Table:
+    def _build(self, sources: list[Any], damaged_seed: int | None = None) -> Table:
         folder = os.path.dirname(self._path)
-        try:
+        with self._writing(folder, "SHARDAUDIO_INDEX_DIR (and in TMPDIR, for sorting)"):
             os.makedirs(folder, exist_ok=True)
             with _alone(self._path):  # Ranks start together, and one does the work.
-                if table := self._find(sources, verify=True):
+                table = self._find(sources)
+                if table and table.facts.seed != damaged_seed:
                     return table
-                with replacing(self._path) as out, tempfile.TemporaryFile(dir=folder) as scratch:
-                    out.seek(HEADER_BYTES)
-                    write_table(out, scratch, self._urls, self._access, self._on, sources)
-                    seal(out)
-                return Table(self._open())
+                with replacing(self._path) as out:
+                    write_table(out.name, self._urls, self._access, self._reading, sources)
+                return self._open()
+
+    @contextlib.contextmanager
+    def _writing(self, place: str, variable: str) -> Iterator[None]:
+        try:
+            yield
         except ShardAudioError:
             raise
-        except (OSError, BadCopyError) as error:
+        except (OSError, sqlite3.Error, BadCopyError) as error:
             raise StorageError(
-                f"the table of these labels cannot be kept in {folder} ({error}). Name a writable "
-                "folder with room for it in SHARDAUDIO_INDEX_DIR.",
+                f"the table of these labels cannot be kept in {place} ({error}). Name a writable "
+                f"folder with room for it in {variable}.",
                 url=redact(self._urls[0]),
             ) from None
 

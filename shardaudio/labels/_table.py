@@ -1,68 +1,59 @@
-"""The rows of some label files, in a form that finds a name without holding them in memory.
+"""The rows of some label files, in a SQLite database that finds them by name.
 
-    header    "labels", u16 version
-    rows      each as the JSON of [line, whether its header had capitals, values], file after file
-    entries   sorted, 32 bytes each: a name's hash, and its row's u64 offset and u32 size
-    fences    the hash of every 64th entry
-    footer    JSON, then its u64 size
+    facts   one line: the JSON of `Facts`
+    rows    by number: the JSON of [file, line, whether its header had capitals, values]
+    names   sorted: each name that rows answer to, the name before it, and those rows' numbers
 
-A name's hash is 8 bytes for its base name and 2 for each of 6 folders from the inside out, so the
-names that end in one path are neighbours. An entry of size 0 says that a folder occurs.
-Numbers are big-endian. The version also rises when the rules for reading or naming change.
+SQLite notices little damage to its file, so every line has a CRC-32. A look-up that finds nothing
+must be sure of that too: it follows `previous` from the last name below those that it wants to the
+first above them. A last line in `names` lies above all.
+
+Most base names have one row, for which no rule of matching or cutting has anything to decide. Such
+a name has that row's number as `plain`, and one query finds the row.
+
+A name is spelled as `Name.folded` does, so the names that end in one path are neighbours.
 """
 
 from __future__ import annotations
 
-import bisect
-import functools
-import hashlib
 import json
+import pathlib
+import sqlite3
 import struct
+import threading
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple
 
 from ..storage._checked import BadCopyError
 from ._columns import AnyCase
-from ._names import Name
 
-HEADER = b"labels\0\1"
-ENTRY = np.dtype([("hash", "S20"), ("offset", ">u8"), ("size", ">u4")])
-FENCE_STEP = 64
-_BASE_BYTES, _HASH_BYTES = 8, 20
-_FEW = 16
-
-
-def _encode(part: str) -> bytes:
-    return part.casefold().encode("utf-8", "surrogatepass")
-
-
-@functools.lru_cache(1024)
-def _hash_folders(folders: tuple[str, ...]) -> bytes:
-    return b"".join((zlib.crc32(_encode(f)) % 0xFFFF + 1).to_bytes(2, "big") for f in folders)
-
-
-def hash_name(parts: tuple[str, ...]) -> bytes:
-    """Without the zeros that pad it in an entry."""
-    base = hashlib.blake2s(_encode(parts[0]), digest_size=_BASE_BYTES).digest()
-    return base + _hash_folders(parts[1:7]) if len(parts) > 1 else base
+VERSION = 2
+"""It also rises when the rules for reading or naming change."""
+SCHEMA = """
+    CREATE TABLE facts (data BLOB, crc INTEGER);
+    CREATE TABLE rows (number INTEGER PRIMARY KEY, data BLOB, crc INTEGER);
+    CREATE TABLE names (
+        name BLOB PRIMARY KEY, previous BLOB, rows BLOB, plain INTEGER, crc INTEGER
+    ) WITHOUT ROWID;
+"""
+LAST_NAME = b"\xff"  # No UTF-8 holds this byte.
+ROW_NUMBER = struct.Struct("<I")
+# Damage can turn a value into one of another type.
+_DAMAGE = (sqlite3.Error, TypeError, ValueError, MemoryError)
+_decode = json.JSONDecoder().raw_decode
 
 
-def hash_folder(level: int, folder: str) -> bytes:
-    return hash_name((f"{level}/{folder}",))
-
-
-class Footer(NamedTuple):
-    entries_at: int
-    entry_count: int
+class Facts(NamedTuple):
+    version: int
+    seed: int
+    """Of the CRCs. It is drawn anew for each build."""
     starts: list[int]
-    """Where each file's rows start, and where the last one's end."""
+    """The number of each file's first row, and then the number of all rows."""
     names_repeat: bool
     """Some base name stands in several of the files."""
     holds_archive: bool
+    has_plain_rows: bool
     example: str
     """What names the first row, for messages."""
     content: str
@@ -71,79 +62,106 @@ class Footer(NamedTuple):
     """The files' versions."""
 
 
-class Payload(Protocol):
-    size: int
-
-    def read(self, offset: int, count: int) -> bytes: ...
-
-
 class Stored(NamedTuple):
+    number: int
     file: int
     line: int
     values: dict[str, Any]
 
 
+def connect(path: str, options: str) -> sqlite3.Connection:
+    uri = f"{pathlib.Path(path).absolute().as_uri()}?{options}"
+    return sqlite3.connect(uri, uri=True, check_same_thread=False)
+
+
+def row_crc(seed: int, number: int, data: bytes) -> int:
+    return zlib.crc32(data, seed ^ number)
+
+
+def name_crc(seed: int, name: bytes, previous: bytes, rows: bytes | bytearray, plain: int) -> int:
+    """`plain` is -1 where the name has no plain row."""
+    return zlib.crc32(LAST_NAME.join((name, previous, rows)), seed ^ plain)
+
+
 class Table:
-    def __init__(self, payload: Payload) -> None:
-        self._payload = payload
-        if payload.size < len(HEADER) + 8 or payload.read(0, len(HEADER)) != HEADER:
+    """Each method raises BadCopyError where it meets damage."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._lock = threading.Lock()  # From Python 3.12 on, threads must take turns.
+        try:
+            database.execute("PRAGMA cache_size = -500")  # in KiB
+            ((data, crc),) = database.execute("SELECT data, crc FROM facts")
+            if zlib.crc32(data) != crc or (facts := json.loads(data))[0] != VERSION:
+                raise BadCopyError
+        except _DAMAGE as error:
+            database.close()
+            raise BadCopyError from error
+        self.facts = Facts(*facts)
+
+    def __del__(self) -> None:
+        self._database.close()
+
+    def row(self, number: int) -> Stored:
+        try:
+            with self._lock:
+                query = "SELECT data, crc FROM rows WHERE number = ?"
+                data, crc = self._database.execute(query, (number,)).fetchone()
+            return Stored(number, *self._unpack(number, data, crc))
+        except _DAMAGE as error:
+            raise BadCopyError from error
+
+    def _unpack(self, number: int, data: bytes, crc: int) -> tuple[int, int, dict[str, Any]]:
+        if row_crc(self.facts.seed, number, data) != crc:
             raise BadCopyError
-        (size,) = struct.unpack(">Q", payload.read(payload.size - 8, 8))
-        self.footer = footer = Footer(*json.loads(payload.read(payload.size - 8 - size, size)))
-        fences_at = footer.entries_at + footer.entry_count * ENTRY.itemsize
-        fences = payload.read(fences_at, payload.size - 8 - size - fences_at)
-        self._fences = np.frombuffer(fences, ENTRY["hash"])
+        file, line, is_any_case, values = _decode(data.decode())[0]
+        return file, line, AnyCase(values) if is_any_case else values
 
-    def _entries(self, span: range) -> NDArray[Any]:
-        at = self.footer.entries_at + span.start * ENTRY.itemsize
-        return np.frombuffer(self._payload.read(at, len(span) * ENTRY.itemsize), ENTRY)
+    def plain_row(self, key: bytes) -> tuple[int, dict[str, Any]] | None:
+        """The number and the values of the plain row that fits this key. None proves nothing."""
+        query = """
+            SELECT name, previous, rows, plain, names.crc, data, rows.crc
+            FROM names LEFT JOIN rows ON number = plain WHERE name >= ? ORDER BY name LIMIT 1
+        """
+        base = bytearray(key[: key.index(b"/") + 1])  # sqlite3 binds it faster than bytes.
+        try:
+            with self._lock:
+                line = self._database.execute(query, (base,)).fetchone()
+            name, previous, rows, plain, crc, data, data_crc = line
+            if name_crc(self.facts.seed, name, previous, rows, plain) != crc:
+                raise BadCopyError
+            if plain < 0 or not (name.startswith(key) or key.startswith(name)):
+                return None
+            return plain, self._unpack(plain, data, data_crc)[2]
+        except _DAMAGE as error:
+            raise BadCopyError from error
 
-    def _span(self, prefix: bytes, fill: bytes = b"\xff") -> range:
-        """The entries whose hash starts so. With a `fill` of zeros: that hash alone."""
-        bounds, block, hashes = [], -1, self._fences
-        for side, last in (("left", b"\0"), ("right", fill)):
-            wanted = prefix.ljust(_HASH_BYTES, last)
-            number = max(int(self._fences.searchsorted(wanted, side)) - 1, 0)  # type: ignore[call-overload]
-            if number != block:
-                block = number
-                hashes = self._entries(
-                    range(self.footer.entry_count)[block * FENCE_STEP : (block + 1) * FENCE_STEP]
-                )["hash"]
-            bounds.append(block * FENCE_STEP + int(hashes.searchsorted(wanted, side)))  # type: ignore[call-overload]
-        return range(*bounds)
+    def starting_with(
+        self, prefix: bytes, file: int | None, most: int | None = None
+    ) -> list[tuple[bytes, list[int]]]:
+        """The first `most` of these names, each with the numbers of its rows in that file."""
+        starts, found = self.facts.starts, []
+        first, stop = (0, starts[-1]) if file is None else starts[file : file + 2]
+        try:
+            with self._lock:
+                for name, rows in self._names(prefix):
+                    if numbers := [n for (n,) in ROW_NUMBER.iter_unpack(rows) if first <= n < stop]:
+                        found.append((name, numbers))
+                        if len(found) == most:
+                            break
+        except _DAMAGE as error:
+            raise BadCopyError from error
+        return found
 
-    def _spans(self, name: Name) -> Iterator[range]:
-        """A base name such as 00001 may stand in a million rows. Folders then narrow them down."""
-        whole = hash_name(name.parts)
-        span = self._span(whole[:_BASE_BYTES])
-        for size in range(_BASE_BYTES, len(whole), 2):
-            if len(span) <= _FEW:
+    def _names(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+        query = "SELECT name, previous, rows, plain, crc FROM names WHERE name >= ? ORDER BY name"
+        last = None
+        for name, previous, rows, plain, crc in self._database.execute(query, (bytearray(prefix),)):
+            is_next = previous < prefix <= name if last is None else previous == last
+            if not is_next or name_crc(self.facts.seed, name, previous, rows, plain) != crc:
                 break
-            narrower = self._span(whole[: size + 2])
-            if not narrower:
-                first, last = (self._entries(range(n, n + 1))["hash"] for n in (span[0], span[-1]))
-                if first == last:  # the many rows of one recording
-                    break
-            yield self._span(whole[:size], b"\0")
-            span = narrower
-        yield span
-
-    def rows(self, name: Name, file: int | None = None) -> list[Stored]:
-        """In the files' order, all that may fit the name best, and perhaps some others."""
-        starts, places = self.footer.starts, set[tuple[int, int]]()
-        for span in filter(None, self._spans(name)):
-            entries = self._entries(span)
-            if file is not None:
-                offsets = entries["offset"]
-                entries = entries[(starts[file] <= offsets) & (offsets < starts[file + 1])]
-            places.update((offset, size) for _, offset, size in entries.tolist() if size)
-        return [self._row(*place) for place in sorted(places)]
-
-    def _row(self, offset: int, size: int) -> Stored:
-        line, is_any_case, values = json.loads(self._payload.read(offset, size).decode())
-        file = bisect.bisect(self.footer.starts, offset) - 1
-        return Stored(file, line, AnyCase(values) if is_any_case else values)
-
-    def has_folder(self, level: int, folder: str) -> bool:
-        """Whether some row's path has this folder, so many levels above its base name."""
-        return bool(self._span(hash_folder(level, folder)))
+            if not name.startswith(prefix):
+                return
+            yield name, rows
+            last = name
+        raise BadCopyError

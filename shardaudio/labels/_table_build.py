@@ -2,177 +2,169 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import hashlib
+import itertools
 import json
-import struct
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
-
-import numpy as np
-from numpy.typing import NDArray
+import secrets
+import sqlite3
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from ..errors import LabelError
 from ..storage._access import Access
-from ..storage._redact import redact
-from ._columns import AnyCase, Columns, columns_of, name_in
-from ._match import names_of
+from ..storage._redact import redact, without_secrets
+from ._columns import AnyCase, Columns, Unheaded, columns_of, name_in
+from ._match import RowName, cut_columns_of, is_plain, names_of
+from ._options import Reading
 from ._read import Row, read_rows
-from ._table import ENTRY, FENCE_STEP, HEADER, Footer, hash_folder, hash_name
+from ._table import LAST_NAME, ROW_NUMBER, SCHEMA, VERSION, Facts, connect, name_crc, row_crc
 
-_RUN_BYTES = 4 << 20
-_MOST_FOLDERS_KEPT = 50_000
-_pack_entry = struct.Struct(">20sQI").pack
+_NAMES_AT_ONCE = 2000
+_TWO_ENDS = [(LAST_NAME, 0, -1), (LAST_NAME * 2, 0, -1)]  # The second only lets the first out.
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class _Sorter:
-    """Sets entries aside in runs, and then sorts those that share a first byte, byte by byte."""
-
-    def __init__(self, scratch: IO[bytes]) -> None:
-        self._scratch = scratch
-        self._held = bytearray()
-        self._runs: list[list[int]] = []
-
-    def add(self, entry: bytes) -> None:
-        self._held += entry
-        if len(self._held) >= _RUN_BYTES:
-            self._set_aside()
-
-    def _set_aside(self) -> None:
-        rows = np.frombuffer(self._held, np.uint8).reshape(-1, ENTRY.itemsize)
-        rows = rows[rows[:, 0].argsort(kind="stable")]
-        bounds = rows[:, 0].searchsorted(np.arange(257)) * ENTRY.itemsize + self._scratch.tell()
-        self._runs.append(bounds.tolist())
-        self._scratch.write(rows.tobytes())
-        self._held = bytearray()
-
-    def sorted_parts(self) -> Iterator[NDArray[Any]]:
-        self._set_aside()
-        step = 1 if len(self._runs) > 1 else 256
-        for byte in range(0, 256, step):
-            part = bytearray()
-            for bounds in self._runs:
-                self._scratch.seek(bounds[byte])
-                part += self._scratch.read(bounds[byte + step] - bounds[byte])
-            np.frombuffer(part, f"S{ENTRY.itemsize}").sort()
-            yield np.frombuffer(part, ENTRY)
-
-
 class _Builder:
-    def __init__(self, out: IO[bytes], scratch: IO[bytes], on: str | None) -> None:
-        self._out, self._on = out, on
-        self._sorter = _Sorter(scratch)
-        self._size = out.write(HEADER)
-        self._starts = [self._size]
-        self._content = hashlib.blake2b(repr(on).encode(), digest_size=16)
-        self._folders: set[tuple[int, str]] = set()
-        self._last_folders: tuple[str, ...] = ()
-        self._holds_archive = False
+    def __init__(self, database: sqlite3.Connection, reading: Reading) -> None:
+        self._database, self._reading = database, reading
+        self._seed = secrets.randbits(32)
+        self._count, self._starts = 0, [0]
+        self._names: list[tuple[bytearray, int, int]] = []
+        # Saved states hold this digest, so what goes into it must never change.
+        self._content = hashlib.blake2b(repr(reading.on).encode(), digest_size=16)
+        self._holds_archive = self._names_repeat = self._has_plain_rows = False
         self.example = ""
+        database.executescript(
+            f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {SCHEMA}"
+            "CREATE TEMPORARY TABLE unsorted (name BLOB, row INTEGER, plain INTEGER);"
+        )
 
     def add_file(self, rows: Iterator[Row]) -> None:
-        nameless = None
-        for row in rows:
-            if not self._add(row, columns := columns_of(row.values, self._on)):
-                nameless = nameless or row
-                if columns.names and _is_segment(row, columns):
-                    raise LabelError(
-                        f"line {row.line:,} has an offset, but its {columns.names[0]} is empty. "
-                        "Name the recording in every row.",
-                        member=row.member,
-                    )
-        if nameless and self._size == self._starts[-1]:
-            raise LabelError(_no_column(nameless, self._on), member=nameless.member)
-        self._starts.append(self._size)
+        self._database.executemany("INSERT INTO rows VALUES (?, ?, ?)", self._lines(rows))
+        self._set_names_aside()
+        self._starts.append(self._count)
         self._content.update(b"\n")
 
-    def _add(self, row: Row, columns: Columns) -> bool:
-        names = [name.parts for _, name, _ in names_of(row.values, columns)]
-        if not names:
-            return False
-        text = _to_json(row.values).encode()
-        self._content.update(text)
-        size = self._out.write(b"[%d,%d,%b]" % (row.line, isinstance(row.values, AnyCase), text))
-        for parts in names if len(names) == 1 else set(names):
-            self._sorter.add(_pack_entry(hash_name(parts), self._size, size))
-            if parts[1:] != self._last_folders:
-                self._add_folders(parts)
-        self._size += size
-        self._holds_archive |= row.member is not None
-        if not self.example:
-            named = ((column, name_in(row.values[column])) for column in columns.names)
-            self.example = ", ".join(f"{column} {redact(name)!r}" for column, name in named)
-        return True
+    def _lines(self, rows: Iterator[Row]) -> Iterator[tuple[int, bytearray, int]]:
+        nameless, file = None, len(self._starts) - 1
+        for row in rows:
+            columns = columns_of(row.values, self._reading.on)
+            if not (names := names_of(row.values, columns)):
+                nameless = nameless or row
+                self._check_nameless(row, columns)
+                continue
+            text = _to_json(row.values).encode()
+            self._content.update(text)
+            if isinstance(row.values, Unheaded) and len(row.values) > 2:
+                text = _to_json(row.values.with_positions()).encode()
+            self._holds_archive |= row.member is not None
+            self.example = self.example or _example(row, columns)
+            plain = self._count if is_plain(row.values, columns, names, self._reading) else -1
+            for spelling in _spellings(names, columns):  # sqlite3 is slow to bind bytes.
+                self._names.append((bytearray(spelling), self._count, plain))
+            data = b"[%d,%d,%d,%b]" % (file, row.line, isinstance(row.values, AnyCase), text)
+            yield self._count, bytearray(data), row_crc(self._seed, self._count, data)
+            self._count += 1
+            if len(self._names) >= _NAMES_AT_ONCE:
+                self._set_names_aside()
+        if nameless and self._count == self._starts[-1]:
+            raise LabelError(_no_column(nameless, self._reading.on), member=nameless.member)
 
-    def _add_folders(self, parts: tuple[str, ...]) -> None:
-        self._last_folders = parts[1:]
-        if len(self._folders) > _MOST_FOLDERS_KEPT:
-            self._folders.clear()
-        for folder in enumerate(parts[1:], 1):
-            if folder not in self._folders:
-                self._folders.add(folder)
-                self._sorter.add(_pack_entry(hash_folder(*folder), 0, 0))
+    def _check_nameless(self, row: Row, columns: Columns) -> None:
+        cut = cut_columns_of(row.values, columns, self._reading.segments).cut(row.values)
+        # A row with a fault may hold units, and one without a start the sum of the durations.
+        if columns.names and cut and (cut.is_sure or cut.end) and not cut.fault:
+            raise LabelError(
+                f"line {row.line:,} has an offset, but its {columns.names[0]} is empty. Name the "
+                "recording in every row.",
+                member=row.member,
+            )
+
+    def _set_names_aside(self) -> None:
+        self._database.executemany("INSERT INTO unsorted VALUES (?, ?, ?)", self._names)
+        self._names = []
+
+    def _sorted_names(self) -> Iterator[tuple[bytearray, bytearray, bytearray, int, int]]:
+        """The lines of `names`. Each is known when the next name has come."""
+        found = self._database.execute("SELECT name, row, plain FROM unsorted ORDER BY name")
+        name = previous = base = b""
+        rows, plain, file = bytearray(), -1, 0
+        for following, number, its_plain in itertools.chain(found, _TWO_ENDS):
+            its_base, its_file = following.partition(b"/")[0], bisect.bisect(self._starts, number)
+            if name and its_base == base:
+                plain = its_plain = -1
+                self._names_repeat |= its_file != file
+            if following != name:
+                if name:
+                    crc = name_crc(self._seed, name, previous, rows, plain)
+                    yield bytearray(name), bytearray(previous), rows, plain, crc
+                    self._has_plain_rows |= plain >= 0
+                previous, name, rows = name, following, bytearray()
+            rows += ROW_NUMBER.pack(number)
+            base, file, plain = its_base, its_file, its_plain
 
     def finish(self, sources: list[Any]) -> None:
-        count, fences, names_repeat = 0, [], False
-        for entries in self._sorter.sorted_parts():
-            self._out.write(entries.tobytes())
-            fences.append(entries["hash"][-count % FENCE_STEP :: FENCE_STEP].tobytes())
-            count += len(entries)
-            if len(self._starts) > 2 and not names_repeat:
-                named = entries[entries["size"] > 0]
-                bases = named["hash"].astype("S8")
-                files = np.searchsorted(self._starts, named["offset"].astype(np.int64), "right")
-                names_repeat = bool(((bases[1:] == bases[:-1]) & (files[1:] != files[:-1])).any())
-        footer = Footer(
-            self._size,
-            count,
+        self._database.executemany("INSERT INTO names VALUES (?, ?, ?, ?, ?)", self._sorted_names())
+        facts = Facts(
+            VERSION,
+            self._seed,
             self._starts,
-            names_repeat,
+            self._names_repeat,
             self._holds_archive,
+            self._has_plain_rows,
             self.example,
             self._content.hexdigest(),
             sources,
         )
-        text = _to_json(footer).encode()
-        self._out.writelines([*fences, text, struct.pack(">Q", len(text))])
+        data = _to_json(facts).encode()
+        self._database.execute("INSERT INTO facts VALUES (?, ?)", (data, zlib.crc32(data)))
+        self._database.commit()
 
 
-def _is_segment(row: Row, columns: Columns) -> bool:
-    try:
-        return columns.span(row.values) is not None
-    except LabelError:  # a row of units, say
-        return False
+def _spellings(names: list[RowName], columns: Columns) -> Iterable[bytes]:
+    """An id that is just the base name of the row's file finds nothing that the file does not."""
+    if len(names) == 1:
+        return (names[0][1].folded(),)
+    files = {name.parts[:1] for column, name, _ in names if column in columns.files}
+    return {
+        name.folded()
+        for column, name, _ in names
+        if column in columns.files or name.parts not in files
+    }
+
+
+def _example(row: Row, columns: Columns) -> str:
+    named = ((column, name_in(row.values[column])) for column in columns.names)
+    return ", ".join(f"{column} {without_secrets(redact(name))!r}" for column, name in named)
 
 
 def _no_column(row: Row, on: str | None) -> str:
-    columns = ", ".join(map(repr, list(row.values)[:30]))
+    columns = without_secrets(", ".join(map(repr, list(row.values)[:30])))
     if on is not None:
         return f"no row has a name in a column {on!r}. Pass one of its columns as on=: {columns}."
     return (
         f"it is not evident which column names the clips. Line {row.line:,} has the columns "
-        f"{columns}: pass one as on=. If those are not its columns, start the file with a header."
+        f"{columns}: pass one as on=. If those are not its columns, name them with columns=."
     )
 
 
 def write_table(
-    out: IO[bytes],
-    scratch: IO[bytes],
-    urls: Sequence[str],
-    access: Access,
-    on: str | None,
-    sources: list[Any],
+    path: str, urls: Sequence[str], access: Access, reading: Reading, sources: list[Any]
 ) -> None:
-    builder = _Builder(out, scratch, on)
-    for url in urls:
-        try:
-            builder.add_file(read_rows(url, access.storage_options, on, access.timeout))
-        except LabelError as error:
-            error.url = redact(url)
-            raise
-    if not builder.example:
-        raise LabelError(
-            "the label file is empty: it holds no rows. Check its name, or export it again.",
-            url=redact(urls[0]),
-        )
-    builder.finish(sources)
+    with contextlib.closing(connect(path, "nolock=1")) as database:
+        builder = _Builder(database, reading)
+        for url in urls:
+            try:
+                builder.add_file(read_rows(url, access.storage_options, reading, access.timeout))
+            except LabelError as error:
+                error.url = redact(url)
+                raise
+        if not builder.example:
+            raise LabelError(
+                "the label file is empty: it holds no rows. Check its name, or export it again.",
+                url=redact(urls[0]),
+            )
+        builder.finish(sources)

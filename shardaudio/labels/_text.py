@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from ..errors import LabelError
+from ..storage._redact import without_secrets
 
 MAX_ROW_CHARACTERS = 16 << 20
 _PIECE_BYTES = 1 << 18
@@ -22,7 +23,7 @@ _IMPOSTORS = {
 
 
 def at_line(line: int, problem: str) -> LabelError:
-    return LabelError(f"line {line:,} {problem}")
+    return LabelError(f"line {line:,} {without_secrets(problem)}")
 
 
 def too_long(line: int) -> LabelError:
@@ -47,7 +48,7 @@ def decode_pieces(head: bytes, read: Callable[[int], bytes]) -> Iterator[str]:
             raise at_line(
                 line + error.object.count(b"\n", 0, error.start),
                 "is not in the UTF-8 or UTF-16 encoding: it has the bytes "
-                f"{error.object[error.start :][:8]!r}. Save the file as UTF-8.",
+                f"{error.object[error.start : error.end]!r}. Save the file as UTF-8.",
             ) from None
         line += text.count("\n")
         if text:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import webdataset
 from webdataset import reraise_exception
 from webdataset.filters import default_collation_fn
 
+from ..labels._options import ColumnsArgument, SegmentsArgument
 from ..storage._urls import Urls
 from ._audio_batches import DEFAULT_BUFFER_SIZE, AudioBatches
 from ._batched import Batched, unbatched
@@ -84,20 +85,40 @@ class FluidInterface(webdataset.FluidInterface):
         on: str | None = None,
         handler: Handler = reraise_exception,
         *,
+        match: Literal["path", "name"] = "path",
+        many: bool = False,
+        segments: SegmentsArgument = None,
+        delimiter: str | None = None,
+        columns: ColumnsArgument = None,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Fluent:
         """Add each sample's row of a label file as `sample["meta"]`.
 
-        `on` is the column that names the clips, where that is not evident. Each row with an offset
-        yields just its segment. `storage_options` and `timeout` default to those of the shards.
+        `on` is the column that names the clips, where that is not evident. `match="name"` lets a
+        row fit whatever its folders, and `many` gives all of a clip's rows as a list. A row that
+        states a span or a channel yields just that: `segments` names those columns, or is False.
+        `delimiter` and `columns` say how a table is laid out. `storage_options` and `timeout`
+        default to those of the shards.
         """
         accesses = (stage._access for stage in self.pipeline if hasattr(stage, "_access"))
         if shards := next(accesses, None):
             storage_options = shards.storage_options if storage_options is None else storage_options
             timeout = shards.timeout if timeout is None else timeout
-        stage = Join(manifest, on, handler, storage_options=storage_options, timeout=timeout)
-        return self._then(stage)
+        return self._then(
+            Join(
+                manifest,
+                on,
+                handler,
+                match=match,
+                many=many,
+                segments=segments,
+                delimiter=delimiter,
+                columns=columns,
+                storage_options=storage_options,
+                timeout=timeout,
+            )
+        )
 
     def select_duration(
         self: Fluent,

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from webdataset import reraise_exception
 
-from ..audio._clip import Clip
-from ..errors import LabelError, SampleError, ShardAudioError
-from ..labels._columns import ROUNDING_SECONDS, columns_of, frames_of, name_in
+from ..errors import LabelError, SampleError
+from ..labels._columns import columns_of, name_in
+from ..labels._cuts import NO_SEGMENTS, Cut, Kind
 from ..labels._manifest import Manifest
-from ..labels._match import Match
+from ..labels._match import Match, cut_columns_of
+from ..labels._matcher import Matcher, names_of_sample
+from ..labels._merge import merge
 from ..labels._names import Name, parse_name
+from ..labels._options import ColumnsArgument, Reading, SegmentsArgument
 from ..labels._pairing import Pairing
 from ..storage._access import Access
 from ..storage._redact import redact
-from ..storage._urls import Urls, expand_urls
-from ._clips import clip_fields, is_decoded, open_field
+from ..storage._urls import Urls
+from ._clips import clip_fields
+from ._cutting import Recording, RowWithCut, cut_in
 from ._faults import require_dict, unsuitable
-from ._segments import Excerpt, Segment, as_sample, held
+from ._segments import as_sample, held
 from ._stage import Context, Handler, Stage
 
 
@@ -35,23 +39,47 @@ class Join(Stage):
         on: str | None = None,
         handler: Handler = reraise_exception,
         *,
+        match: Literal["path", "name"] = "path",
+        many: bool = False,
+        segments: SegmentsArgument = None,
+        delimiter: str | None = None,
+        columns: ColumnsArgument = None,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
-        urls = expand_urls(manifest, storage_options)
-        self._manifest = Manifest(urls, on, Access(storage_options, timeout))
-        self._handler = handler
+        self._reading = Reading.of(on, delimiter, columns, segments)
+        self._manifest = Manifest(manifest, self._reading, Access(storage_options, timeout), match)
+        self._handler, self._many = handler, many
         self._pairing: tuple[object, Pairing] | None = None
 
     def describe(self) -> str:
-        """A state numbers each recording's segments, so it holds only for the same rows."""
-        return f"join(labels {self._manifest.facts.content[:16]})"
+        """A state numbers each recording's segments, so it holds only for the same rows.
+
+        `match` and `segments=False` are left out: a program adds them to go on as it did before.
+        """
+        settings = [f"labels {self._manifest.facts.content[:16]}"]
+        if self._many:
+            settings.append("many")
+        if self._reading.segments != NO_SEGMENTS:
+            settings += [f"{role}={column}" for role, column in self._reading.segments if column]
+        return f"join({', '.join(settings)})"
 
     def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        pairing = self._pair(context)
+        matcher = Matcher(self._manifest, self._pair(context), self._many)
+        takes_plain_rows = not (self._many or self._reading.segments)
         for sample in source:
             require_dict(sample, "join")
-            for result in self._join(held(sample), pairing):
+            if (
+                takes_plain_rows
+                and type(sample) is dict
+                and "meta" not in sample
+                and "__key__" in sample
+            ):
+                name = names_of_sample(str(sample["__key__"]), clip_fields(sample))[0]
+                if row := matcher.plain_row(name):
+                    yield {**sample, "meta": row}
+                    continue
+            for result in self._join(held(sample), matcher):
                 if not isinstance(result, Exception):
                     yield result
                 elif not context.run.handle(self._handler, result):
@@ -68,109 +96,133 @@ class Join(Stage):
         return self._pairing[1]
 
     def _join(
-        self, sample: Mapping[str, Any], pairing: Pairing | None
+        self, sample: Mapping[str, Any], matcher: Matcher
     ) -> Iterator[dict[str, Any] | Exception]:
-        fields, shard = clip_fields(sample), str(sample.get("__url__", ""))
-        file = pairing.file_of(shard) if pairing else None
+        fields = clip_fields(sample)
+        recording = Recording(sample, fields)
         try:
-            if not isinstance(sample.get("meta", {}), dict):
-                raise SampleError("it has a member named 'meta'. Use rename() before join().")
-            matches = self._manifest.find(_names(sample, fields), shard, file)
-            # An archive that is its own manifest also holds the transcripts, a README and such.
-            if not matches and (fields or not self._manifest.facts.holds_archive):
-                raise SampleError(self._no_row(fields, file))
+            earlier = _earlier_rows(sample)
+            matches, made = self._find(sample, fields, earlier, recording, matcher)
         except SampleError as error:
             yield unsuitable(sample, None, str(error))
             return
-        has_segments = any(match.has_offset for match in matches)
-        recordings = {field: _open(sample, field) for field in fields if has_segments}
-        has_own_names = len({match.sub for match in matches}) == len(matches)
-        for number, match in enumerate(matches):
-            key = f"{sample['__key__']}{match.sub if has_own_names else f'-sub{number}'}"
-            joined = {**sample, "meta": _meta(sample, match)}
-            if key != str(sample["__key__"]):
-                joined["__key__"] = key
+        parts = self._parts(matches, made)
+        is_only_cut = len(parts) == 1 or len({cut for cut, _ in parts}) == 1
+        has_own_names = len(parts) == 1 or len({rows[0].sub for _, rows in parts}) == len(parts)
+        for number, (cut, rows) in enumerate(parts):
+            joined, first = dict(sample), rows[0]
+            if suffix := ("" if made else first.sub) if has_own_names else f"-sub{number}":
+                joined["__key__"] = f"{sample['__key__']}{suffix}"
             try:
-                if has_segments:
-                    joined |= _cut(sample, recordings, match)
+                metas = [self._meta(old, row, made, cut) for old in earlier or [{}] for row in rows]
+                is_list = self._many or isinstance(sample.get("meta"), list)
+                joined["meta"] = metas if is_list else metas[0]
+                if cut:
+                    joined |= recording.members(cut, first, is_only_cut)
             except LabelError as error:
-                yield unsuitable(joined, None, f"{self._manifest.describe(match)}: {error}")
+                place = self._manifest.describe(first.row, first.column)
+                yield unsuitable(joined, None, f"{place}: {error}")
             else:
                 yield as_sample(joined)
 
-    def _no_row(self, fields: list[str], file: int | None) -> str:
-        files = self._manifest.files if file is None else [self._manifest.files[file]]
-        place = files[0] if len(files) == 1 else f"{files[0]} and {len(files) - 1:,} more"
-        has_dots = any("." in field.removesuffix(".gz") for field in fields)
-        return (
-            f"no row in {place} matches this key. Rows have names such as "
-            f"{self._manifest.facts.example}. Choose another column with on=, "
-            + ("pass keys='last-dot' if names have dots, " if has_dots else "")
-            + "or skip such samples with handler=shardaudio.warn_and_continue."
+    def _find(
+        self,
+        sample: Mapping[str, Any],
+        fields: list[str],
+        earlier: list[dict[str, Any]],
+        recording: Recording,
+        matcher: Matcher,
+    ) -> tuple[list[Match], Cut | None]:
+        """The sample's rows, and the cut that its audio has behind it."""
+        if "__key__" not in sample:
+            raise SampleError("the sample has no __key__ to look up. Keep it in the stages before.")
+        names, shard = (
+            names_of_sample(str(sample["__key__"]), fields),
+            str(sample.get("__url__", "")),
         )
+        made = cut_in(earlier[0]) if earlier else None
+        ids = _segment_ids(earlier[0], names[-1]) if made else []
+        others: list[Match] = []
+
+        def of_this_segment(name: Name, matches: list[Match]) -> list[Match]:
+            if (
+                name in ids and name.parts[0].isdecimal()
+            ):  # The two files may each count their rows.
+                matches = [match for match in matches if not match.columns.sources]
+            others.extend(matches[:1])
+            return [match for match in matches if made and recording.is_cut_as(made, match.cut)]
+
+        if made:
+            names = [*ids, *names, names[-1].without_sub()[0]]
+        name, matches = matcher.candidates(names, shard, of_this_segment if made else None)
+        if not made and "json" in sample and any(match.has_span for match in matches):
+            made = recording.packed_cut(self._reading)
+            matches = of_this_segment(name, matches) if made else matches
+        if matches:
+            return matcher.settle(name, matches), made
+        if others:
+            raise SampleError(
+                "it is already a segment, by pack or an earlier join(), and rows such as "
+                f"{self._manifest.describe(others[0].row)} state other segments. Pass "
+                "segments=False to the join() whose times are only labels."
+            )
+        # An archive that is its own manifest also holds the transcripts, a README and such.
+        if fields or not self._manifest.facts.holds_archive:
+            raise SampleError(
+                f"{matcher.no_row(name, shard, fields)}, or skip such samples with "
+                "handler=shardaudio.warn_and_continue."
+            )
+        return [], made
+
+    def _parts(
+        self, matches: list[Match], made: Cut | None
+    ) -> list[tuple[Cut | None, list[Match]]]:
+        """For each sample to yield, the cut that remains to be made, and its rows."""
+        cuts = [match.cut for match in matches]
+        if self._many:  # A list of onsets is a list of events.
+            cuts = [cut if cut and cut.kind is not Kind.DOUBTFUL else None for cut in cuts]
+        if len(cuts) > 1 and any(cut and cut.is_sure for cut in cuts):
+            cuts = [
+                cut if m.has_span else self._beginning(m)
+                for cut, m in zip(cuts, matches, strict=True)
+            ]
+        if made:
+            cuts = [cut and cut.after(made) for cut in cuts]
+        if not self._many:
+            return [(cut, [match]) for cut, match in zip(cuts, matches, strict=True)]
+        groups: dict[Cut | None, list[Match]] = {}
+        for cut, match in zip(cuts, matches, strict=True):
+            groups.setdefault(cut, []).append(match)
+        return list(groups.items())
+
+    def _beginning(self, match: Match) -> Cut:
+        columns = cut_columns_of(match.row.values, match.columns, self._reading.segments)
+        return columns.beginning(match.row.values)
+
+    def _meta(
+        self, earlier: dict[str, Any], match: Match, made: Cut | None, cut: Cut | None
+    ) -> dict[str, Any]:
+        match.columns.convert_times(match.row.values)
+        meta = merge(earlier, match) if earlier else match.row.values
+        if self._reading.segments or isinstance(earlier, RowWithCut):
+            meta = RowWithCut(meta)
+            meta.cut = made.and_then(cut) if made and cut else made or cut
+        return meta
 
 
-def _names(sample: Mapping[str, Any], fields: list[str]) -> list[Name]:
-    """What a row may call the sample, the most exact first."""
-    if "__key__" not in sample:
-        raise SampleError("the sample has no __key__ to look up. Keep it in the stages before.")
-    key = str(sample["__key__"])
-    names = [parse_name(f"{key}.{fields[0]}")] if len(fields) == 1 else []
-    plain = parse_name(key)
-    if not names or names[0].parts != plain.parts:
-        names.append(plain)
-    if meta := sample.get("meta"):  # After an earlier join, a segment goes by its own id.
-        columns = columns_of(meta)
-        ids = [parse_name(name) for column in columns.ids if (name := name_in(meta[column]))]
-        if columns.has_offset(meta):
-            names = [*ids, *names, plain.without_sub()[0]]
-    return names
+def _earlier_rows(sample: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if "meta" not in sample:
+        return []
+    rows = sample["meta"] if isinstance(sample["meta"], list) else [sample["meta"]]
+    if not all(isinstance(row, dict) for row in rows):
+        raise SampleError("it has a member named 'meta'. Use rename() before join().")
+    return rows
 
 
-def _meta(sample: Mapping[str, Any], match: Match) -> dict[str, Any]:
-    earlier, row = sample.get("meta"), match.row.values
-    match.columns.convert_times(row)
-    if not earlier:
-        return row
-    merged = (type(row) if type(earlier) is dict else type(earlier))({**earlier, **row})
-    if match.column in earlier:  # A recording's id must not replace its segment's.
-        merged[match.column] = earlier[match.column]
-    return merged
-
-
-def _open(sample: Mapping[str, Any], field: str) -> Clip | str:
-    try:
-        return open_field(sample, field)
-    except ShardAudioError as error:
-        return " ".join(error.args)
-
-
-def _cut(
-    sample: Mapping[str, Any], recordings: dict[str, Clip | str], match: Match
-) -> dict[str, Any]:
-    """The members that take the place of the recordings."""
-    values, columns = match.row.values, match.columns
-    offset, duration = columns.span(values) or (0, columns.length(values, 0))
-    if not recordings:
-        raise LabelError(
-            "it has an offset, but the sample has no audio to cut. Make its audio a (tensor, rate) "
-            "pair before join()."
-        )
-    members: dict[str, Any] = {}
-    for field, clip in recordings.items():
-        if isinstance(clip, str):
-            members[field] = Segment(clip)
-            continue
-        rate, frames = clip.meta.sample_rate, clip.meta.num_frames
-        is_as_long = duration is not None and abs(frames / rate - duration) <= ROUNDING_SECONDS
-        if is_as_long and match.other_file():
-            continue  # The row tells where this clip was cut from.
-        part = frames_of(offset, duration, rate, frames)
-        if len(part) == frames:
-            continue
-        if is_decoded(sample[field]):
-            audio = sample[field][0][..., part.start : part.stop]
-            members[field] = audio.clone() if hasattr(audio, "clone") else audio.copy(), rate
-        else:
-            members[field] = Segment(Excerpt(clip, part.start, len(part)))
-    return members
+def _segment_ids(row: Mapping[str, Any], key: Name) -> list[Name]:
+    """After an earlier join, a segment goes by its own id, unless that may name another clip."""
+    columns = columns_of(row)
+    ids = [parse_name(name) for column in columns.ids if (name := name_in(row[column]))]
+    if columns.files and key.without_sub()[0].parts[0].isdecimal():
+        return [name for name in ids if not name.parts[0].isdecimal()]
+    return ids

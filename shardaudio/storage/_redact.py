@@ -13,6 +13,7 @@ _HIDDEN = "***"
 # A password may hold a slash. What looks like a port is none.
 _USER_INFO = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]*:(?!\d*[/:]|:)[^\s@]*)@")
 _QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]*")
+_SPACED_QUERY = re.compile(r"(://[^?\t\n]{0,2000})\?[^\s\"]*")  # A file's name may hold spaces.
 # Outside HTTP, a `?` with no `=` after it is a wildcard or part of a name.
 _WHOLE_QUERY = re.compile(r"(https?://[^?]*(?=\?)|://[^?]*(?=\?.*=)).*", re.IGNORECASE | re.DOTALL)
 _ASSIGNMENT = re.compile(r"(?s)\w+=.*")
@@ -49,6 +50,24 @@ def redact(url: str) -> str:
 
 def _redact_url(url: str) -> str:
     return _WHOLE_QUERY.sub(r"\1", _USER_INFO.sub("", url)) if "://" in url else url
+
+
+def without_secrets(text: str) -> str:
+    """For a user's data: URLs lose their user, their password, and a query that signs them.
+
+    Any other query, as in `watch?v=abc`, is part of the data.
+    """
+
+    def without_signature(url: re.Match[str]) -> str:
+        names = re.findall(r"[?&;]([^=&;?]+)=", url[0])
+        is_signed = any(_SIGNING_PARAMETER.fullmatch(n) or _SECRET_OPTION.search(n) for n in names)
+        return url[1] if is_signed else url[0]
+
+    if _is_command(text):
+        return redact(text)
+    if "://" not in text:
+        return text
+    return _SPACED_QUERY.sub(without_signature, _USER_INFO.sub("", text))
 
 
 def unsigned(url: str) -> str:

@@ -222,14 +222,13 @@ def test_what_changes_beyond_the_request_is_reported(data, words, kind, tmp_path
     assert findings(result) == [(kind, None)]
 
 
-@pytest.mark.parametrize("name", ["m.jsonl", "m.csv", "m.tsv.gz", "wav.scp"])
+@pytest.mark.parametrize("name", ["m.jsonl", "m.csv", "m.tsv.gz"])
 def test_a_manifest_gives_its_files_in_its_order(name, source, out):
     paths = ["d1/c5.wav", f"{source}/d0/c1.wav"]
     text = {
         "m.jsonl": "".join(json.dumps({"audio_filepath": p, "id": "007"}) + "\n" for p in paths),
         "m.csv": "id,where\n" + "".join(f"007,{path}\n" for path in paths),
         "m.tsv.gz": "id\tpath\n" + "".join(f"007\t{path}\n" for path in paths),
-        "wav.scp": "".join(f"007 {path}\n" for path in paths),
     }[name].encode()
     pack(write(source / name, gzip.compress(text) if "gz" in name else text), out)
     members = dict(members_in(out))

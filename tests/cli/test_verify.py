@@ -188,3 +188,34 @@ def test_a_member_that_fits_two_samples_costs_only_those(command, tmp_path):
     )
     result = report(command, path, status=1)
     assert (findings(result), result["samples"]) == ([("shard", "a.wav")], 2)
+
+
+def test_labels_lists_the_clips_with_no_row_and_the_rows_with_no_clip(tmp_path):
+    members = [*samples(14), ("README.txt", b"")]
+    rows = [f"k{n}.wav,text" for n in (0, 0, *range(2, 28))]
+    labels = write(tmp_path / "l.csv", "\n".join(["path,text", *rows]).encode())
+    problems = verify(tmp_path, members, "--labels", labels)["problems"]
+    assert [p["member"] for p in problems if p["kind"] == "no-row"] == ["k1"]
+    lost = [p for p in problems if p["kind"] == "no-clip"]
+    assert [p["message"].split("'")[1] for p in lost] == [f"k{n}.wav" for n in range(14, 28)]
+    assert (lost[0]["shard"], "line 16" in lost[0]["message"]) == (str(labels), True)
+    shown = run("verify", tmp_path / "s.tar", "--labels", labels).out
+    assert all(f"'k{n}.wav'" in shown for n in range(14, 28))
+
+
+def test_labels_go_by_the_rules_and_options_of_join(tmp_path):
+    labels = write(tmp_path / "l.txt", b"x/k0:one\nx/k0:two\n")
+    words = "--labels", labels, "--delimiter", ":", "--columns", "id,caption", "--match", "name"
+    assert not verify(tmp_path, samples(1, "d/k"), *words, "--many", status=0)["problems"]
+    assert findings(verify(tmp_path, samples(1, "d/k"), *words)) == [("ambiguous-row", "d/k0")]
+    twice = [*samples(1, "d/k"), *samples(1, "e/k")]
+    assert findings(verify(tmp_path, twice, *words, "--many")) == [("ambiguous-row", "e/k0")]
+    verify(tmp_path, samples(1), "--many", status=2)
+
+
+def test_a_rank_does_not_miss_the_clips_of_other_ranks(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"{name}.tar", tar_bytes(samples(1, name)))
+    words = "verify", tmp_path / "*.tar", "--labels", write(tmp_path / "text", b"a0 x\nb0 y\n")
+    assert not report(*words, "--workers", 2)["problems"]
+    assert not report(*words, "--rank", 0, "--world-size", 2)["problems"]

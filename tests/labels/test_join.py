@@ -10,6 +10,8 @@ from support.shards import Collect, keys_of, tar_bytes, write
 
 import shardaudio as sa
 from shardaudio.errors import LabelError
+from shardaudio.labels._claims import Claims
+from shardaudio.labels._names import parse_name
 
 
 def jsonl(path, rows):
@@ -30,8 +32,8 @@ def join(tmp_path):
         rows = [{"path": row} if isinstance(row, str) else row for row in rows]
         manifest = jsonl(tmp_path / "m.jsonl", [{**row, "n": n} for n, row in enumerate(rows)])
         results = Collect()
-        dataset = sa.WebDataset(shard(tmp_path / "a.tar", members), **options)
-        for sample in dataset.join(manifest, on, results):
+        dataset = sa.WebDataset(shard(tmp_path / "a.tar", members))
+        for sample in dataset.join(manifest, on, results, **options):
             results.append(sample["meta"]["n"])
         return results
 
@@ -47,7 +49,9 @@ def join(tmp_path):
         ("./d/a.flac", ["d/a.flac", "a.flac", "e/a.flac"]),
         ("d/a.flac", ["C:\\data\\d\\a.wav", "C:\\data\\e\\a.wav"]),
         ("root/d/a.flac", ["d/a.wav", "a.wav", "e/a.wav"]),
-        ("train_0/a.flac", ["clips/a.mp3"]),
+        ("d/ a.flac", [" a.wav"]),
+        ("d/a.flac", [{"id": "a", "path": "d/a.wav"}]),
+        ("a.flac", [{"id": 1, "name": "a"}]),
         ("e/a.flac", ["a", "d/a"]),
         ("a.flac", ["a", "d/a"]),
         ("a.flac", ["a.flac", "a.wav"]),
@@ -80,6 +84,9 @@ def test_the_first_row_is_the_match(join, member, rows):
         ("a.flac", ["b.wav"], "no row .* path 'b.wav'"),
         ("7.flac", ["007"], "no row"),
         ("a.1.flac", ["a.2"], "last-dot"),
+        ("test/a.flac", ["train/a.wav"], "no row.* other folders.*match='name'"),
+        ("test/a.flac", [{"id": "a", "path": "train/a.wav"}], "no row.*match='name'"),
+        ("test/d/a.flac", ["/data/train/d/a.wav"], "no row.*match='name'"),
         ("spk2/a.flac", ["spk1/a.wav"], "no row"),
         ("dogs/a.flac", ["cats/a.wav", "dogs/b.wav"], "no row"),
         ("a.flac", ["a.wav", "a.wav"], "ambiguous.* line 1 .* line 2 .*Keep one"),
@@ -88,6 +95,13 @@ def test_the_first_row_is_the_match(join, member, rows):
         ("a.flac", [{"id": "a", "path": "b"}, {"id": "b", "path": "a.wav"}], "ambiguous.*on="),
         ("a.flac", [{"id": "a", "path": "d/b"}, {"id": "b", "path": "d/a"}], "ambiguous.*on="),
         ("1.flac", [{"id": 1, "path": "clips/0.wav"}], "ambiguous.*on="),
+        *(
+            ("1.flac", [{"id": 1, column: "0"}, {"id": 2, column: "1"}][:count], "ambiguous.*on=")
+            for column in ("name", "clip", "clip_id", "recording")
+            for count in (1, 2)
+        ),
+        ("1.flac", [{"id": 1, "clean": "0.wav", "noisy": "n/0.wav"}], "ambiguous.*on="),
+        ("1.flac", [{"id": 1, "video": "0.mp4"}], "ambiguous.*on="),
     ],
 )
 def test_no_row_and_rival_rows_go_to_the_handler_with_the_key(join, member, rows, words):
@@ -95,6 +109,104 @@ def test_no_row_and_rival_rows_go_to_the_handler_with_the_key(join, member, rows
     assert (error.member, error.url[-5:]) == (member.partition(".")[0], "a.tar")
     with pytest.raises(sa.SampleError, match=words):
         raise error
+
+
+def test_match_name_lets_folders_differ_and_still_takes_the_closest(join):
+    rows = ["clips/a.mp3", "/x/cats/b.wav", "/x/dogs/b.wav", "/x/eels/b.wav"]
+    found = join(["train_0/a.wav", "y/eels/b.wav", "y/b.wav"], rows, match="name")
+    assert found[:2] == [0, 3]
+    assert "3 different rows" in str(found[2])
+
+
+@pytest.mark.parametrize(
+    ("members", "row", "options"),
+    [
+        (["cats/a.wav", "dogs/a.wav"], "a.wav", {}),
+        (["cats/a.wav", "dogs/a.wav"], "cats/a.wav", {"match": "name"}),
+        (["aB3x.wav", "Ab3X.wav"], "aB3x", {}),
+        (["aB3x.wav", "Ab3X.wav"], "Ab3X", {}),
+        (["a.wav", " a.wav"], "a", {}),
+        (["7.wav", "a.wav"], {"id": 7, "path": "a.wav"}, {}),
+        (["cats/a.wav", "dogs/a.wav"], {"path": "a.wav", "offset": 0}, {}),
+    ],
+)
+def test_a_row_that_two_keys_claim_is_an_error(join, members, row, options):
+    _, error = join(members, [row], **options)
+    assert error.member == members[1][:-4]
+    assert f"also fits the key {members[0][:-4]!r}" in str(error)
+
+
+def test_claims_are_remembered_far_apart_and_a_key_may_return(tmp_path):
+    stage = sa.filters.join(jsonl(tmp_path / "m.jsonl", [{"id": f"u{n}"} for n in range(3000)]))
+    keys = [f"a/u{n}" for n in range(3000)]
+    assert len(list(stage({"__key__": key} for key in [*keys, "./a/u0"]))) == 3001
+    with pytest.raises(sa.SampleError, match=r"'b/u0'.* also fits another key"):
+        list(stage({"__key__": key} for key in [*keys, "b/u0"]))
+
+
+def test_rows_that_share_a_slot_are_no_rivals():
+    claims = Claims(4)
+    assert not any(claims.rival(row, parse_name(f"u{row}")) for row in range(100))
+    assert claims.rival(99, parse_name("other")) == "the key 'u99'"
+
+
+def test_many_gives_each_clip_a_list(tmp_path):
+    dataset = sa.WebDataset(shard(tmp_path / "a.tar", ["a.wav", "b.wav"]))
+    captions = write(
+        tmp_path / "c.csv", b"path,caption\na.wav,dog\nb.wav,rain\na.wav,bark\na.wav,dog"
+    )
+    splits = write(tmp_path / "s.csv", b"path,split\na.wav,x\nb.wav,y")
+    with pytest.raises(sa.SampleError, match="many=True"):
+        list(dataset.join(captions))
+    for joined in (
+        dataset.join(captions, many=True).join(splits),
+        dataset.join(splits).join(captions, many=True),
+    ):
+        assert keys_of(joined) == ["a", "b"]
+        assert [[(row["caption"], row["split"]) for row in s["meta"]] for s in joined] == [
+            [("dog", "x"), ("bark", "x"), ("dog", "x")],
+            [("rain", "y")],
+        ]
+    with pytest.raises(sa.SampleError, match="folders"):
+        list(dataset.join(jsonl(tmp_path / "m", [{"path": f"{d}/a"} for d in "de"]), many=True))
+
+
+def test_a_second_file_never_overwrites_a_column(tmp_path):
+    dataset = sa.WebDataset(shard(tmp_path / "a.tar", ["u.wav"]))
+    dataset = dataset.join(write(tmp_path / "text", b"u ferry\n"))
+    emotion = write(tmp_path / "emotion", b"u calm\n")
+    with pytest.raises(sa.SampleError, match=r"its text is 'calm'.* gave 'ferry'.*columns="):
+        list(dataset.join(emotion))
+    for columns in (["id", "emotion"], {"text": "emotion"}):
+        (sample,) = dataset.join(emotion, columns=columns)
+        assert sample["meta"] == {"id": "u", "text": "ferry", "emotion": "calm"}
+
+
+def test_a_second_file_may_repeat_a_value_or_fill_a_gap(tmp_path):
+    first = write(tmp_path / "a.csv", b"path,speaker,age,note\nd/u.wav,7,,kept\n")
+    second = jsonl(
+        tmp_path / "b.jsonl", [{"path": "u.flac", "speaker": 7, "age": 30, "note": None}]
+    )
+    (sample,) = sa.WebDataset(shard(tmp_path / "a.tar", ["u.wav"])).join(first).join(second)
+    assert sample["meta"] == {"path": "d/u.wav", "speaker": "7", "age": 30, "note": "kept"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"match": "folder"},
+        {"delimiter": "||"},
+        {"columns": "id,text"},
+        {"columns": ["id", "ID"]},
+        {"segments": True},
+        {"segments": "start"},
+        {"segments": {"end": "stop"}},
+        {"segments": {"start": "a", "unit": "hours"}},
+    ],
+)
+def test_a_bad_argument_is_named(join, options):
+    with pytest.raises((TypeError, ValueError), match=f"^{next(iter(options))} must"):
+        join(["a.wav"], ["a"], **options)
 
 
 def test_on_chooses_the_column(join):
@@ -163,11 +275,18 @@ def test_a_key_in_several_files_takes_the_row_of_its_own_shard(tmp_path, shards,
         assert [(error.url, error.member) for error in errors] == [(shards[0], "y")]
 
 
-@pytest.mark.parametrize("names", ["one two", "m1 m2"])
-def test_files_whose_names_do_not_pair_go_by_position(tmp_path, names):
-    shards = [shard(tmp_path / f"s{n}.tar", ["x.wav"]) for n in range(2)]
-    files = [jsonl(tmp_path / name, [{"id": "x", "n": name}]) for name in names.split()]
-    assert [sample["meta"]["n"] for sample in sa.WebDataset(shards).join(files)] == names.split()
+@pytest.mark.parametrize("names", ["english german", "m1 m2", "near elsewhere/far"])
+def test_files_whose_names_do_not_pair_are_refused(tmp_path, names):
+    shards = [shard(tmp_path / f"d/s{n}.tar", [f"only{1 - n}.wav", "x.wav"]) for n in range(2)]
+    files = [
+        jsonl(
+            tmp_path / (name if "/" in name else f"d/{name}"),
+            [{"id": "x", "n": n}, {"id": f"only{n}"}],
+        )
+        for n, name in enumerate(names.split())
+    ]
+    with pytest.raises(sa.SampleError, match=r"'only1'.*not evident which .* like its shard"):
+        list(sa.WebDataset(shards, shardshuffle=False).join(files))
 
 
 def test_files_that_are_not_one_per_shard_act_as_one(tmp_path):

@@ -14,6 +14,7 @@ from support.shards import COMPRESSORS, tar_bytes, zip_bytes
 
 from shardaudio.errors import LabelError, ShardNotFoundError
 from shardaudio.labels import _text
+from shardaudio.labels._options import Reading
 from shardaudio.labels._read import read_rows
 
 ROWS = [
@@ -40,9 +41,9 @@ BY_ID = {row["id"]: {k: v for k, v in row.items() if k != "id"} for row in ROWS}
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("labels")
 
-    def read(name, content, on=None):
+    def read(name, content, **options):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [row.values for row in read_rows(str(folder / name), on=on)]
+        return [row.values for row in read_rows(str(folder / name), None, Reading.of(**options))]
 
     return read
 
@@ -135,7 +136,7 @@ def test_a_stray_quote_in_a_tsv_is_text(read, header, texts):
     assert [[*row.values()][-1] for row in read("a.tsv", "\n".join(lines))] == texts
 
 
-@pytest.mark.parametrize("ends", [("\t", "\t1\t", "\t2"), ("", "", "\t2")])
+@pytest.mark.parametrize("ends", [("\t\t", "\t1\t", "\t2\t"), ("", "", "\t2")])
 def test_two_stray_quotes_take_in_no_rows_where_tabs_are_spare_or_trimmed(read, ends):
     content = 'id\ttext\tn\na\t"one{}\nb\ttwo{}\nc\tthree"{}\n'.format(*ends)
     assert [row["text"] for row in read("a.tsv", content)] == ['"one', "two", 'three"']
@@ -163,6 +164,15 @@ def test_quotes_that_a_writer_needed_are_removed_however_late(read, separator, t
         ("a.txt", "u1\t7\tone two\nu2\t8\tthree\n", ["one two", "three"]),
         ("a.csv", "a.wav,text\nb.wav,other\n", ["text", "other"]),
         ("a.tsv", "u1\tname\nu2\tfile\nu3\tx\n", ["name", "file", "x"]),
+        ("a.csv", "c0|Go.|go\nc1|Stop.|stop\nc2|Name|file\n", ["Go.", "Stop.", "Name"]),
+        ("a.csv", "c0|Name|text\nc1|Go|go\n", ["Name", "Go"]),
+        ("a.csv", "u1|x y\nkey|Key\nu3|z\n", ["x y", "Key", "z"]),
+        ("a.csv", "u1|go\nu2|from the, start, end\n", ["go", "from the, start, end"]),
+        ("a.csv", "a.wav,one; two\nb.wav,three; four\n", ["one; two", "three; four"]),
+        ("a.csv", "Labels;\nu0;\nu1;one\n", ["", "one"]),
+        ("a.csv", '"u1"|"one"\n"u2"|"two"\n', ["one", "two"]),
+        ("a.txt", "my clip.wav|one\nmy other.wav|two\n", ["one", "two"]),
+        ("a.tsv", "1\ta.wav\tx y\tx | y\n2\tb.wav\tb c\tb | e n d | n a m e | c\n", ["x y", "b c"]),
         ("a.json", '{"a.wav": "one", "b.wav": "two"}', ["one", "two"]),
     ],
 )
@@ -170,6 +180,55 @@ def test_files_without_a_header_give_an_id_and_a_text(read, name, content, expec
     rows = read(name, content)
     assert [row["text"] for row in rows] == expected
     assert all(row["id"] in content for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", "name,file name\n", {"columns": ["id", "text"]}),
+        ("a.csv", "id,text\nname,file name\n", {"columns": ["id", "text"]}),
+        ("a", "name file name\n", {"columns": ["id", "text"]}),
+        ("a", "name:file name\n", {"columns": ["id", "text"], "delimiter": ":"}),
+        ("a", "id:text\nname:file name\n", {"delimiter": ":"}),
+        ("a.csv", "id  text\nname file name\n", {"delimiter": " "}),
+        ("a.jsonl", '{"id": "name", "Words": "file name"}', {"columns": {"words": "text"}}),
+    ],
+)
+def test_delimiter_and_columns_settle_a_layout(read, name, content, options):
+    assert read(name, content, **options) == [{"id": "name", "text": "file name"}]
+
+
+def test_the_last_of_the_columns_between_spaces_takes_the_rest(read):
+    rows = read(
+        "a.stm", "rec  A 0.5 1 one, two\n", columns=["file", "channel", "start", "end", "text"]
+    )
+    assert rows == [{"file": "rec", "channel": "A", "start": 0.5, "end": 1, "text": "one, two"}]
+
+
+SIGNED = "https://user:SECRET@example.com/my clip.wav?Expires=1&Signature=SECRET"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", f"path,text\n{SIGNED},one,two\n"),
+        ("a.csv", f"path,text\n{'x' * 58} {SIGNED},one,two\n"),
+        ("a.csv", f"path,{SIGNED}&,{SIGNED}&\na.wav,b,c\n"),
+        ("a.csv", b"path\nhttps://user:\xe9SECRET@example.com/a.wav"),
+        ("a.json", f'["{SIGNED}"]'),
+        ("a.json", f'{{"path": "{SIGNED}'),
+        ("a.json", '{"path": "https://user:a"SECRET@example.com/a.wav"}'),
+    ],
+)
+def test_an_error_shows_no_password_and_no_signature(read, name, content):
+    with pytest.raises(LabelError) as caught:
+        read(name, content)
+    assert "sec" not in str(caught.value).lower()
+
+
+def test_a_line_above_a_column_of_audio_files_is_a_header(read):
+    (row,) = read("a.csv", "Unnamed: 0,where,text\n0,a.wav,one\n")
+    assert row == {"unnamed: 0": "0", "where": "a.wav", "text": "one"}
 
 
 def test_a_large_object_of_rows_is_read_in_pieces(read):
@@ -188,6 +247,17 @@ def test_a_large_object_of_rows_is_read_in_pieces(read):
         ("a.csv", 'path,text\na.wav,"one\nb.wav,two"\n', "line 2 has a quote"),
         ("a.csv", 'id,offset\na,"1,234"\n', "line 2 .*'1,234'.* decimals or thousands"),
         ("a.csv", "id;offset\na;0,5\nb;1.234\n", "line 3 .*'1.234'.* decimals or thousands"),
+        ("a.tsv", "id\ttext\tn\tx\na\tone\ttwo\t1\t\n", "line 2 has 5 cells"),
+        ("a.tsv", "id\ttext\tn\t\na\tone\t1\t\nb\tone\ttwo\t1\t\n", "line 3 has 5 cells"),
+        ("a.tsv", "u1\tone\ttwo\t1\nu2\tx\t2\nu3\ty\t3\n", "line 1 has 4 cells"),
+        ("a.txt", "u1\tx\t1\nu2\tone\ttwo\t2\nu3\ty\t3\n", "line 2 has 4 cells"),
+        ("a.tsv", "id\ttext\tn\nu1\tone\ntwo\t1\nu2\tx\t2\n", "line 3 .*line break"),
+        ("a.tsv", "id\ttext\tn\na\tone\ntwo more\t1\n", "line 3 .*line break"),
+        ("a.tsv", "x\tpath\ttext\tn\nk\ta.wav\tone\ntwo\t1\n", "line 3 .*line break"),
+        ("a.tsv", "id\ttext\nu1\tone\ntwo\n", "line 3 .*line break"),
+        ("transcripts.txt", "u1\tone\nand two\nu2\tx\n", "line 2 .*line break"),
+        ("a.txt", "a.wav|one\nand two\nb.wav|x\n", "line 2 .*line break"),
+        ("segments", "a rec 0 1 left 2\n", "line 1 is no segment"),
         ("a.csv", "id,Text,text\na,b,c\n", "two columns 'text'"),
         ("a.jsonl", JSONL[:-9], "line 3 .* not valid JSON"),
         ("a.json", JSONL.replace('"1e3"', "'1e3'"), "line 2 .* not valid JSON"),
@@ -226,10 +296,11 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 WORDS = ["id", "text", "a.wav", "1,5", "offset", "sep=", "\0", "é", *'\n\n\r\t,;| "{}[]:1']
+OPTIONS = [{}, {}, {"delimiter": " "}, {"delimiter": "|"}, {"columns": ["id", "text", "end"]}]
 
 
-@given(st.lists(st.sampled_from(WORDS), max_size=30).map("".join))
-def test_any_text_gives_rows_or_our_error(read, text):
+@given(st.lists(st.sampled_from(WORDS), max_size=30).map("".join), st.sampled_from(OPTIONS))
+def test_any_text_gives_rows_or_our_error(read, text, options):
     for name in ("a.csv", "a.tsv", "a.json", "text"):
         with contextlib.suppress(LabelError):
-            assert all(isinstance(row, dict) for row in read(name, text))
+            assert all(isinstance(row, dict) for row in read(name, text, **options))

@@ -8,23 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.outside import ROOT
 from support.shards import tar_bytes, write
 
 import shardaudio as sa
-from shardaudio.labels import _store, _table_build
+from shardaudio.labels import _store
 from shardaudio.labels._manifest import Manifest
-from shardaudio.labels._match import find_matches
 from shardaudio.labels._names import parse_name
-from shardaudio.labels._table import Table
-from shardaudio.storage._checked import CheckedFile
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     """Where tables go. Small files are treated as large ones are."""
     monkeypatch.setattr(_store, "MOST_BYTES_IN_MEMORY", 0)
-    monkeypatch.setattr(_table_build, "_RUN_BYTES", 8192)
     monkeypatch.setenv("SHARDAUDIO_INDEX_DIR", str(tmp_path / "tables"))
     return tmp_path / "tables"
 
@@ -35,7 +30,7 @@ def labels(tmp_path, count=500, word="text"):
 
 
 def texts(manifest, numbers=range(500)):
-    found = (manifest.find([parse_name(f"d{n % 7}/u{n}")], "a.tar", None) for n in numbers)
+    found = (manifest.find(parse_name(f"d{n % 7}/u{n}")) for n in numbers)
     return [match.row.values["text"] for matches in found for match in matches]
 
 
@@ -120,8 +115,9 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
     assert peak < os.path.getsize(path) / 2
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
-def test_workers_read_it(tmp_path, start_method):
+@pytest.mark.parametrize(("start_method", "in_memory"), [("fork", 0), ("fork", 1e6), ("spawn", 0)])
+def test_workers_read_it(tmp_path, monkeypatch, start_method, in_memory):
+    monkeypatch.setattr(_store, "MOST_BYTES_IN_MEMORY", in_memory)
     tar = write(tmp_path / "a.tar", tar_bytes([(f"u{n}.wav", b"") for n in range(500)]))
     loader = torch.utils.data.DataLoader(
         sa.WebDataset(tar).join(labels(tmp_path)),
@@ -132,10 +128,35 @@ def test_workers_read_it(tmp_path, start_method):
     assert [sample["meta"]["text"] for sample in loader] == EXPECTED
 
 
-def test_a_stored_table_of_version_1_still_opens():
-    table = Table(CheckedFile(str(ROOT / "tests/stored/labels-v1.salabels")))
-    matches = find_matches(table, parse_name("clips/x.flac"), "a.tar", None, None)
-    assert [(match.sub, match.row.line, match.row.values["Text"]) for match in matches] == [
-        ("", 2, "café"),
-        ("-sub1", 3, "NA"),
+def test_damage_anywhere_in_the_table_gives_no_wrong_row_and_loses_none(tmp_path, folder):
+    """Half of the clips have two segments, so that both kinds of look-up are tried."""
+    rows = [
+        f"u{n},{offset},text {n}" for n in range(120) for offset in (["0", "1"] if n % 2 else [""])
     ]
+    path = write(tmp_path / "a.csv", "\n".join(["id,offset,text", *rows]).encode())
+    Manifest(path)
+    (table,) = folder.glob("*.salabels")
+    sound, names = table.read_bytes(), [parse_name(f"u{n}") for n in range(-1, 121)]
+    # The header and the pointers of each page say where rows lie, and no CRC covers them.
+    places = [page + at for page in range(0, len(sound), 4096) for at in (0, 4, 9, 11, 13, 4090)]
+    for place in [*places, *range(100, len(sound), 997)]:
+        data = bytearray(sound)
+        data[place] ^= 1 << place % 3
+        table.write_bytes(data)
+        manifest = Manifest(path)
+        plain = [found[1]["text"] for found in map(manifest.plain_row, names) if found]
+        assert set(plain) <= {f"text {n}" for n in range(0, 120, 2)}
+        found = [match.row.values["text"] for name in names for match in manifest.find(name)]
+        assert found == [row.split(",")[2] for row in rows]
+
+
+def test_threads_may_share_it(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(texts, [Manifest(labels(tmp_path))] * 4)) == [EXPECTED] * 4
+
+
+def test_a_table_is_not_reused_for_another_reading(tmp_path):
+    path = labels(tmp_path)
+    for column in ("text", "emotion"):
+        stage = sa.filters.join(path, columns=["id", column])
+        assert next(stage([{"__key__": "u1"}]))["meta"] == {"id": "d1/u1", column: "text 1"}

@@ -1,0 +1,54 @@
+"""Adds the row of a second label file to that of the first."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..errors import LabelError
+from ..storage._redact import without_secrets
+from ._columns import name_in
+from ._match import Match
+
+
+def merge(earlier: dict[str, Any], match: Match) -> dict[str, Any]:
+    """No value of the earlier row gives way to another."""
+    row = match.row.values
+    merged = (type(row) if type(earlier) is dict else type(earlier))(earlier)
+    for column, value in row.items():
+        old = dict.get(earlier, column)
+        if old is None or (_is_empty(old) and not _is_empty(value)):
+            merged[column] = value
+        elif column == match.column or _is_empty(value) or _are_same(old, value):
+            continue  # A recording's id, say, must not replace its segment's.
+        elif (
+            column in match.columns.ids
+            and match.has_span
+            and name_in(old) == name_in(row[match.column])
+        ):
+            merged[column] = value  # The recording's id lives on in the column that it matched.
+        else:
+            raise LabelError(
+                f"its {column} is {_shown(value)}, but an earlier join() gave {_shown(old)}. Give "
+                f"this file's column another name, as with columns={{{column!r}: 'other'}}."
+            )
+    return merged
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _are_same(one: Any, other: Any) -> bool:
+    """A table holds as text what JSON holds as a number. The texts 7 and 007 differ."""
+    if type(one) is type(other) and type(one) is not float:
+        return bool(one == other)
+    try:
+        one, other = float(one), float(other)
+    except (TypeError, ValueError, OverflowError):
+        return str(one).lower() == str(other).lower()
+    return abs(one - other) <= 1e-6 or (math.isnan(one) and math.isnan(other))
+
+
+def _shown(value: object) -> str:
+    return without_secrets(repr(value))[:60]

@@ -1,0 +1,134 @@
+"""Cuts a sample's audio as its row says, and never makes one cut twice."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from ..archive._text import decode_text, parse_json
+from ..audio._channels import SomeChannels
+from ..audio._clip import AudioMetaData, Clip
+from ..errors import LabelError, ShardAudioError
+from ..labels._columns import AnyCase, columns_of, name_in
+from ..labels._cuts import ROUNDING_SECONDS, Cut, Kind
+from ..labels._excerpts import Selection, select
+from ..labels._match import Match, cut_columns_of
+from ..labels._names import parse_name
+from ..labels._options import Reading
+from ._clips import is_decoded, open_field
+from ._segments import Excerpt, Segment
+
+_SAME_SECONDS = 0.002
+
+
+class RowWithCut(AnyCase):
+    """A row that was read with `segments=`, so that its columns do not tell how it was cut."""
+
+    cut: Cut | None = None
+
+
+def cut_in(row: Mapping[str, Any]) -> Cut | None:
+    """The cut that an earlier `join` has made for this row."""
+    if isinstance(row, RowWithCut):
+        return row.cut
+    cut = cut_columns_of(row, columns_of(row), ()).cut(row)
+    return cut if cut and not cut.fault and cut.kind is not Kind.DOUBTFUL else None
+
+
+class Recording:
+    """A sample's audio members. They are opened when a row asks for a part of them."""
+
+    def __init__(self, sample: Mapping[str, Any], fields: list[str]) -> None:
+        self._sample, self._fields = sample, fields
+
+    @functools.cached_property
+    def _clips(self) -> dict[str, Clip | str]:
+        """A string says what is wrong with a member."""
+        clips: dict[str, Clip | str] = {}
+        for field in self._fields:
+            try:
+                clips[field] = open_field(self._sample, field)
+            except ShardAudioError as error:
+                clips[field] = " ".join(error.args)
+        return clips
+
+    @functools.cached_property
+    def _meta(self) -> AudioMetaData:
+        metas = (clip.meta for clip in self._clips.values() if isinstance(clip, Clip))
+        return next(metas, AudioMetaData(1, 0, 0, 0, ""))
+
+    def packed_cut(self, reading: Reading) -> Cut | None:
+        """The span that `pack` has cut out. It keeps the recording's name, and the row as JSON."""
+        row = self._sample.get("json")
+        if isinstance(row, bytes):
+            with contextlib.suppress(ValueError):
+                row = parse_json(decode_text(row))
+        if not isinstance(row, dict):
+            return None
+        columns = columns_of(row, reading.on)
+        cuts = (cut_columns_of(row, columns, roles).cut(row) for roles in (reading.segments, ()))
+        cut = next((cut for cut in cuts if cut and cut.start), None)
+        stems = [parse_name(name_in(row[column])).parts[0] for column in columns.sources]
+        if cut is None or parse_name(str(self._sample["__key__"])).parts[0] not in stems:
+            return None
+        seconds = self._meta.num_frames / self._meta.sample_rate
+        with contextlib.suppress(LabelError):
+            duration = cut.seconds(self._meta.sample_rate)[1]
+            if duration is None or abs(duration - seconds) <= 2 * ROUNDING_SECONDS:
+                return cut
+        return None
+
+    def is_cut_as(self, made: Cut, stated: Cut | None) -> bool:
+        """Whether a row can belong to a sample that is already cut: it says the same, or less."""
+        if stated is None or stated.kind is Kind.DOUBTFUL:
+            return True
+        if None not in (made.channels, stated.channels) and made.channels != stated.channels:
+            return False
+        if made.start is None or stated.start is None:
+            return True
+        rate = self._meta.sample_rate
+        try:
+            (offset, duration), (other_offset, other) = made.seconds(rate), stated.seconds(rate)
+        except LabelError:
+            return False
+        if abs(offset - other_offset) > _SAME_SECONDS:
+            return False
+        if duration and other:
+            return abs(duration - other) <= _SAME_SECONDS
+        seconds = self._meta.num_frames / rate
+        return abs((duration or other or seconds) - seconds) <= ROUNDING_SECONDS
+
+    def members(self, cut: Cut, match: Match, is_only_cut: bool) -> dict[str, Any]:
+        """Those that take the place of the recordings."""
+        if cut.fault:
+            raise LabelError(cut.fault)
+        may_be_label = is_only_cut and not cut.is_sure and (match.is_by_id or cut.start is None)
+        if not self._fields and not may_be_label:
+            raise LabelError(
+                "it states a segment, but the sample has no audio to cut. Make its audio a "
+                "(tensor, rate) pair before join(), or pass segments=False."
+            )
+        members: dict[str, Any] = {}
+        for field, clip in self._clips.items():
+            if isinstance(clip, str):
+                members[field] = Segment(clip)
+                continue
+            part = select(cut, clip.meta, is_only_cut, match.names_source)
+            if part.is_all_of(clip.meta):
+                continue
+            if is_decoded(value := self._sample[field]):
+                members[field] = _cut_decoded(value[0], part), clip.meta.sample_rate
+            else:
+                whole = clip if part.channels is None else SomeChannels(clip, part.channels)
+                members[field] = Segment(Excerpt(whole, part.frames.start, len(part.frames)))
+        return members
+
+
+def _cut_decoded(audio: Any, part: Selection) -> Any:
+    audio = audio[..., part.frames.start : part.frames.stop]
+    if part.channels is None:
+        return audio.clone() if hasattr(audio, "clone") else audio.copy()
+    rows = audio.reshape(-1, audio.shape[-1])
+    return rows[list(part.channels)] if part.channels else rows.mean(0)[None]
