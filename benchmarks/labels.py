@@ -1,4 +1,5 @@
-"""What a large label file costs: memory in each worker, and time beside a dict of its rows.
+"""What a large label file costs: memory in each worker, and time beside a dict of its rows and
+the decoding of a clip.
 
     python benchmarks/labels.py [--rows 10000000]
 
@@ -85,6 +86,18 @@ def measure_dict(folder):
     return {"seconds": seconds / len(rows), "megabytes": megabytes / len(rows)}
 
 
+def measure_decoding():
+    """Seconds for a clip of the demo shards."""
+    import shardaudio as sa
+
+    shards = str(Path(__file__).parent.parent / "shards/train-*.tar")
+    clips = [sample["flac"] for sample in sa.WebDataset(shards, shardshuffle=False)] * 100
+    began = time.process_time()
+    for clip in clips:
+        sa.load(clip)
+    return (time.process_time() - began) / len(clips)
+
+
 def in_new_process(folder, *arguments):
     command = [sys.executable, __file__, "--measure", str(folder), *arguments]
     environment = os.environ | {"SHARDAUDIO_INDEX_DIR": str(folder / "index")}
@@ -114,7 +127,11 @@ def main():
             f"{first['open'] / args.rows / peer['seconds']:.1f} times the dict's; "
             f"{first['main'] - plain['main']:+.0f} MB at the peak; {table:,.0f} MB on disk"
         )
-        print(f"look-up: {(first['sample'] - plain['sample']) * 1e6:.0f} CPU µs a sample")
+        look_up = first["sample"] - plain["sample"]
+        print(
+            f"look-up: {look_up * 1e6:.0f} CPU µs a sample, "
+            f"{look_up / measure_decoding():.2f} times the decoding of a 3 s FLAC clip"
+        )
         for how in ("fork", "spawn"):
             plain, joined = in_new_process(folder, how), in_new_process(folder, how, "join")
             print(

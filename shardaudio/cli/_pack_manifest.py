@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..archive._keys import KeyRule
@@ -140,8 +140,6 @@ def _entry(values: Mapping[str, Any], root: str, reading: Reading, is_kaldi: boo
             "paths with --on, or pack the folder and read this file with the dataset's .join()."
         )
     name = name_in(values[column])
-    if redact(name) != name:  # Whatever its query is called, it is what opens the file.
-        shown[column] = _without_secrets(values[column], redact)
     cut_columns = cut_columns_of(values, columns, reading.segments)
     if (cut := cut_columns.cut(values)) and cut.fault:
         raise LabelError(cut.fault)
@@ -150,12 +148,15 @@ def _entry(values: Mapping[str, Any], root: str, reading: Reading, is_kaldi: boo
     return _Entry(_locate(name, root), row, cut, cut_columns.beginning(values), utterance)
 
 
-def _without_secrets(value: Any, clean: Callable[[str], str] = without_secrets) -> Any:
+def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {clean(name): _without_secrets(inner, clean) for name, inner in value.items()}
+        return {without_secrets(name): _without_secrets(inner) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_without_secrets(inner, clean) for inner in value]
-    return clean(value) if isinstance(value, str) else value
+        return [_without_secrets(inner) for inner in value]
+    if not isinstance(value, str):
+        return value
+    # The query of an audio file's URL is what opens it, whatever its parameters are called.
+    return redact(value) if is_audio_file(redact(value)) else without_secrets(value)
 
 
 def _locate(name: str, root: str) -> Part:

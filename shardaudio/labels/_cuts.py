@@ -64,6 +64,12 @@ class Cut(NamedTuple):
     def is_sure(self) -> bool:
         return self.start is not None and self.kind is Kind.SURE
 
+    def without_doubt(self) -> Cut | None:
+        """Without a span that may be only a label."""
+        if self.kind is not Kind.DOUBTFUL:
+            return self
+        return None if self.channels is None else Cut(channels=self.channels)
+
     def after(self, made: Cut) -> Cut | None:
         """What remains to be cut from audio that has had an equal span, or channels, cut out."""
         channels = self.channels if made.channels is None else None

@@ -12,7 +12,7 @@ from ..audio._channels import SomeChannels
 from ..audio._clip import AudioMetaData, Clip
 from ..errors import LabelError, ShardAudioError
 from ..labels._columns import AnyCase, columns_of, name_in
-from ..labels._cuts import ROUNDING_SECONDS, Cut, Kind
+from ..labels._cuts import ROUNDING_SECONDS, Cut
 from ..labels._excerpts import Selection, select
 from ..labels._match import Match, cut_columns_of
 from ..labels._names import parse_name
@@ -34,7 +34,7 @@ def cut_in(row: Mapping[str, Any]) -> Cut | None:
     if isinstance(row, RowWithCut):
         return row.cut
     cut = cut_columns_of(row, columns_of(row), ()).cut(row)
-    return cut if cut and not cut.fault and cut.kind is not Kind.DOUBTFUL else None
+    return cut.without_doubt() if cut and not cut.fault else None
 
 
 class Recording:
@@ -82,7 +82,7 @@ class Recording:
 
     def is_cut_as(self, made: Cut, stated: Cut | None) -> bool:
         """Whether a row can belong to a sample that is already cut: it says the same, or less."""
-        if stated is None or stated.kind is Kind.DOUBTFUL:
+        if stated is None or (stated := stated.without_doubt()) is None:
             return True
         if None not in (made.channels, stated.channels) and made.channels != stated.channels:
             return False

@@ -10,7 +10,7 @@ from webdataset import reraise_exception
 
 from ..errors import LabelError, SampleError
 from ..labels._columns import columns_of, name_in
-from ..labels._cuts import NO_SEGMENTS, Cut, Kind
+from ..labels._cuts import NO_SEGMENTS, Cut
 from ..labels._manifest import Manifest
 from ..labels._match import Match, cut_columns_of
 from ..labels._matcher import Matcher, names_of_sample
@@ -26,6 +26,9 @@ from ._cutting import Recording, RowWithCut, cut_in
 from ._faults import require_dict, unsuitable
 from ._segments import as_sample, held
 from ._stage import Context, Handler, Stage
+
+_Part = tuple[Cut | None, list[Match]]
+"""For one sample to yield: the cut that remains to be made, and its rows."""
 
 
 class Join(Stage):
@@ -66,19 +69,11 @@ class Join(Stage):
 
     def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
         matcher = Matcher(self._manifest, self._pair(context), self._many)
-        takes_plain_rows = not (self._many or self._reading.segments)
         for sample in source:
             require_dict(sample, "join")
-            if (
-                takes_plain_rows
-                and type(sample) is dict
-                and "meta" not in sample
-                and "__key__" in sample
-            ):
-                name = names_of_sample(str(sample["__key__"]), clip_fields(sample))[0]
-                if row := matcher.plain_row(name):
-                    yield {**sample, "meta": row}
-                    continue
+            if row := self._plain_row(sample, matcher):
+                yield {**sample, "meta": row}
+                continue
             for result in self._join(held(sample), matcher):
                 if not isinstance(result, Exception):
                     yield result
@@ -95,6 +90,13 @@ class Join(Stage):
             self._pairing = urls, Pairing(self._manifest.files, shards)
         return self._pairing[1]
 
+    def _plain_row(self, sample: dict[str, Any], matcher: Matcher) -> dict[str, Any] | None:
+        """The usual case, at a third of the cost: a first join, and one row that cuts nothing."""
+        if self._many or type(sample) is not dict or "meta" in sample or "__key__" not in sample:
+            return None
+        row = matcher.plain_row(names_of_sample(str(sample["__key__"]), clip_fields(sample))[0])
+        return RowWithCut(row) if row and self._reading.segments else row
+
     def _join(
         self, sample: Mapping[str, Any], matcher: Matcher
     ) -> Iterator[dict[str, Any] | Exception]:
@@ -108,14 +110,13 @@ class Join(Stage):
             return
         parts = self._parts(matches, made)
         is_only_cut = len(parts) == 1 or len({cut for cut, _ in parts}) == 1
-        has_own_names = len(parts) == 1 or len({rows[0].sub for _, rows in parts}) == len(parts)
-        for number, (cut, rows) in enumerate(parts):
+        is_list = self._many or isinstance(sample.get("meta"), list)
+        for (cut, rows), suffix in zip(parts, _suffixes(parts, made), strict=True):
             joined, first = dict(sample), rows[0]
-            if suffix := ("" if made else first.sub) if has_own_names else f"-sub{number}":
+            if suffix:
                 joined["__key__"] = f"{sample['__key__']}{suffix}"
             try:
                 metas = [self._meta(old, row, made, cut) for old in earlier or [{}] for row in rows]
-                is_list = self._many or isinstance(sample.get("meta"), list)
                 joined["meta"] = metas if is_list else metas[0]
                 if cut:
                     joined |= recording.members(cut, first, is_only_cut)
@@ -133,21 +134,18 @@ class Join(Stage):
         recording: Recording,
         matcher: Matcher,
     ) -> tuple[list[Match], Cut | None]:
-        """The sample's rows, and the cut that its audio has behind it."""
+        """The sample's rows, and the cut that `pack` or an earlier join has made."""
         if "__key__" not in sample:
             raise SampleError("the sample has no __key__ to look up. Keep it in the stages before.")
-        names, shard = (
-            names_of_sample(str(sample["__key__"]), fields),
-            str(sample.get("__url__", "")),
-        )
+        names = names_of_sample(str(sample["__key__"]), fields)
+        shard = str(sample.get("__url__", ""))
         made = cut_in(earlier[0]) if earlier else None
         ids = _segment_ids(earlier[0], names[-1]) if made else []
         others: list[Match] = []
 
         def of_this_segment(name: Name, matches: list[Match]) -> list[Match]:
-            if (
-                name in ids and name.parts[0].isdecimal()
-            ):  # The two files may each count their rows.
+            # Each of the two files may count its own rows.
+            if name in ids and name.parts[0].isdecimal():
                 matches = [match for match in matches if not match.columns.sources]
             others.extend(matches[:1])
             return [match for match in matches if made and recording.is_cut_as(made, match.cut)]
@@ -174,13 +172,10 @@ class Join(Stage):
             )
         return [], made
 
-    def _parts(
-        self, matches: list[Match], made: Cut | None
-    ) -> list[tuple[Cut | None, list[Match]]]:
-        """For each sample to yield, the cut that remains to be made, and its rows."""
+    def _parts(self, matches: list[Match], made: Cut | None) -> list[_Part]:
         cuts = [match.cut for match in matches]
         if self._many:  # A list of onsets is a list of events.
-            cuts = [cut if cut and cut.kind is not Kind.DOUBTFUL else None for cut in cuts]
+            cuts = [cut and cut.without_doubt() for cut in cuts]
         if len(cuts) > 1 and any(cut and cut.is_sure for cut in cuts):
             cuts = [
                 cut if m.has_span else self._beginning(m)
@@ -208,6 +203,12 @@ class Join(Stage):
             meta = RowWithCut(meta)
             meta.cut = made.and_then(cut) if made and cut else made or cut
         return meta
+
+
+def _suffixes(parts: list[_Part], made: Cut | None) -> list[str]:
+    """What sets the parts' keys apart: NeMo's names for them, or else their numbers."""
+    subs = ["" if made else rows[0].sub for _, rows in parts]
+    return subs if len(set(subs)) == len(subs) else [f"-sub{n}" for n in range(len(subs))]
 
 
 def _earlier_rows(sample: Mapping[str, Any]) -> list[dict[str, Any]]:

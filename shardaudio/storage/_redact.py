@@ -35,6 +35,12 @@ _SIGNING_PARAMETER = re.compile(
     r"|policy|s[eptvr]|s[pk]r|sk[a-z]+",
     re.IGNORECASE,
 )
+# Those that are secrets themselves, without the look-alikes such as `author` and `keyword`.
+_SECRET_PARAMETER = re.compile(
+    r"[?&;](x-(amz|goog|oss)-[\w-]*|[\w-]*(signature|token|key|keyid|secret|credentials?)"
+    r"|sig|sign|auth|authorization|pass|passwd|password|pwd|policy|hmac|jwt)=",
+    re.IGNORECASE,
+)
 
 
 def _is_command(url: str) -> bool:
@@ -59,12 +65,8 @@ def without_secrets(text: str) -> str:
     """
 
     def without_signature(url: re.Match[str]) -> str:
-        names = re.findall(r"[?&;]([^=&;?]+)=", url[0])
-        is_signed = any(_SIGNING_PARAMETER.fullmatch(n) or _SECRET_OPTION.search(n) for n in names)
-        return url[1] if is_signed else url[0]
+        return url[1] if _SECRET_PARAMETER.search(url[0], len(url[1])) else url[0]
 
-    if _is_command(text):
-        return redact(text)
     if "://" not in text:
         return text
     return _SPACED_QUERY.sub(without_signature, _USER_INFO.sub("", text))

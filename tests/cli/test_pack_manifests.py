@@ -104,7 +104,8 @@ def test_a_rows_password_and_signed_query_do_not_reach_the_shard(pack, tmp_path)
             "path": f"{server.url.replace('://', '://user:SECRET@')}/a.wav?t=SECRET",
             "noise": {"urls": ["s3://bucket/n.wav?X-Amz-Date=1&X-Amz-Signature=SECRET"]},
             "text": "From https://user:SECRET@example.com/a, is it? Yes.",
-            "video": "https://example.com/watch?v=abc",
+            "video": "https://example.com/watch?v=abc&keyword=x",
+            "note": "pipe: a tube",
         }
         members = pack("m.jsonl", json.dumps(row))
     assert json.loads(members["a.json"]) == {
@@ -112,6 +113,7 @@ def test_a_rows_password_and_signed_query_do_not_reach_the_shard(pack, tmp_path)
         "noise": {"urls": ["s3://bucket/n.wav"]},
         "text": "From https://example.com/a, is it? Yes.",
         "video": row["video"],
+        "note": row["note"],
     }
     assert not any(b"SECRET" in data for data in files_in(tmp_path / "out").values())
 
