@@ -27,7 +27,8 @@ _ROLES = {"start": "start", "offset": "start", "end": "end", "stop": "end"} | {
 _UNITS = ("s", "ms", "samples")
 _TIME = re.compile(
     r"(?:seg|segment|clip|utt|audio|t|time)?"
-    r"(offset|onset|start|begin|beg|from|end|stop|to|duration|dur|length|len)(?:time)?"
+    r"(offset|onset|start|begin|beg|from|end|stop|finish|to|duration|dur|length|len|num|n)"
+    r"(?:time|offset)?"
 )
 _UNIT = re.compile(r"(.*?)(?:in)?(s|secs?|seconds|ms|msec|milliseconds|samples?|frames?)?")
 _CHANNEL_COLUMNS = ("channelselector", "channel", "channelid", "channelindex", "channelidx")
@@ -259,13 +260,19 @@ def _evident_times(
     def first(*names: str) -> _Time | None:
         return next((times[name] for name in names if name in times), None)
 
-    start, end = first("offset", "start", "begin", "beg", "from"), first("end", "stop", "to")
+    start, end = (
+        first("offset", "start", "begin", "beg", "from"),
+        first("end", "stop", "finish", "to"),
+    )
     kind = Kind.SURE if "offset" in times or (names_recording and "start" in times) else Kind.LIKELY
     if "onset" in times:  # Beside an onset, an offset is where an event ends.
         start, end, kind = times["onset"], first("offset", "end", "stop"), Kind.DOUBTFUL
         if names_recording and "start" in times:
             start, end, kind = times["start"], first("end", "stop"), Kind.SURE
     duration = first("duration") or (None if end else first("dur", "length", "len"))
+    count = first("num", "n")  # as in num_samples
+    if start and count and count.in_samples and (kind is Kind.SURE or start.in_samples):
+        duration = duration or (None if end else count)
     if start and start.unit == "frames":
         kind = Kind.DOUBTFUL
     is_span = kind is Kind.SURE or end or duration  # A start alone says where a clip came from.
