@@ -111,19 +111,21 @@ class IndexStore:
             )
             try:
                 data, has_dropped = build(None if afresh else self._earlier(shard, beside))
+                is_damaged = False
             except BadCopyError:
                 if self.checksums:
                     raise ShardError(DAMAGED_INDEX) from None
-                warn_of_lost_checksums(shard, is_damaged=True)
-                data, has_dropped = build(None)
+                data, has_dropped, is_damaged = build(None)[0], True, True
             if has_dropped:
-                warn_of_lost_checksums(shard, is_damaged=False)
+                warn_of_lost_checksums(shard, is_damaged)
             if shard.version() != version:
                 raise ShardError(
                     "it changed while it was being indexed. Wait until it is complete."
                 )
             cached = Address.of(self._cached(shard))
-            target = shard.beside(INDEX_SUFFIX) if self.writes_beside else cached
+            # A reader leaves such an index where it is: it is the only sign that all is not well.
+            may_replace = self.checksums or not has_dropped
+            target = shard.beside(INDEX_SUFFIX) if self.writes_beside and may_replace else cached
             store(target, data)
             if target.path is not None:
                 return _stored(target.path, ShardIndex(data), version)._replace(is_new=True)

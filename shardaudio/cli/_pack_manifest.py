@@ -134,6 +134,10 @@ def _entry(values: Mapping[str, Any], root: str, reading: Reading, is_kaldi: boo
     columns = columns_of(shown, reading.on)
     named = [column for column in columns.names if column in values]
     column = next((c for c in named if is_audio_file(redact(name_in(values[c])))), None)
+    if column is None and is_kaldi and name_in(values.get("source")).endswith("|"):
+        raise LabelError(
+            "it is a command, and pack runs none. Write the path of the audio file in its place."
+        )
     if column is None:
         raise LabelError(
             f"it names no audio file in {list(columns.names or shown)}. Choose the column of "

@@ -50,8 +50,8 @@ def is_audio_file(value: object) -> bool:
 
 def name_in(value: object) -> str:
     """A cell as the name of a clip, or "" if it is none."""
-    if isinstance(value, dict):  # as Hugging Face's datasets write audio
-        value = value.get("path")
+    if isinstance(value, dict):  # as Hugging Face's datasets and SpeechBrain write audio
+        value = value.get("path") or value.get("file")
     if isinstance(value, str):
         return value.strip()
     is_whole = type(value) is int or (type(value) is float and value.is_integer())

@@ -30,10 +30,12 @@ _TIME = re.compile(
     r"(offset|onset|start|begin|beg|from|end|stop|finish|to|duration|dur|length|len|num|n)"
     r"(?:time|offset)?"
 )
+_PAIRS = (("start", "end"), ("start", "stop"), ("begin", "end"))
+_WHOLE_PAIRS = {"t0": "t1", "tmin": "tmax", "xmin": "xmax"}
 _UNIT = re.compile(r"(.*?)(?:in)?(s|secs?|seconds|ms|msec|milliseconds|samples?|frames?)?")
 _CHANNEL_COLUMNS = ("channelselector", "channel", "channelid", "channelindex", "channelidx")
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
-_CLOCK = re.compile(r"(\d+):(\d\d):(\d\d(?:[.,]\d+)?)")
+_CLOCK = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
 
 
 class Kind(enum.Enum):
@@ -44,7 +46,8 @@ class Kind(enum.Enum):
     LIKELY = enum.auto()
     """A `start` and an end. Many corpora also use these for where a finished clip came from."""
     DOUBTFUL = enum.auto()
-    """An `onset` and `offset`, which may mark an event, or frames, which may be a video's."""
+    """An `onset` and `offset`, which may mark an event, frames, which may be a video's, or any
+    other pair such as `speech_start` and `speech_end`."""
 
 
 class Cut(NamedTuple):
@@ -88,14 +91,15 @@ class Cut(NamedTuple):
             raise LabelError(self.fault)
         unit = rate if self.in_samples else 1
         start, duration = self.start or 0, self.duration
-        if self.end is None or (duration is not None and self.kind is Kind.SURE):
+        if self.end is None:
             return start / unit, None if duration is None else duration / unit
         if duration is None:
             return start / unit, (self.end - start) / unit
         # SpeechBrain gives a start and a stop in samples, and a duration in seconds.
         for unit in (rate,) if self.in_samples else (1, rate):
             if abs((self.end - start) / unit - duration) <= min(ROUNDING_SECONDS, duration / 2):
-                return start / unit, (self.end - start) / unit
+                is_stated = self.kind is Kind.SURE and unit == 1
+                return start / unit, duration if is_stated else (self.end - start) / unit
         raise LabelError(
             f"its start {start:g} and end {self.end:g} disagree with its duration {duration:g}. "
             + ADVICE
@@ -105,14 +109,17 @@ class Cut(NamedTuple):
 class _Time(NamedTuple):
     column: str
     unit: str
+    key: str | None = None
+    """Where the column holds an object, the time's name in that."""
 
     def read(self, values: Mapping[str, Any], may_be_open: bool = False) -> float | None:
         """Seconds or samples. An end of -1, as in Kaldi, leaves the span open."""
-        value = values[self.column]
+        value = values[self.column] if self.key is None else values[self.column][self.key]
         if value is None or value == "" or (may_be_open and value in (-1, "-1")):
             return None
         if isinstance(value, str) and (clock := _CLOCK.fullmatch(value)):
-            return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
+            hours, minutes, seconds = clock.groups("0")
+            return int(hours) * 3600 + int(minutes) * 60 + float(seconds.replace(",", "."))
         try:
             number = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError, OverflowError):
@@ -147,8 +154,15 @@ class CutColumns(NamedTuple):
                 raise LabelError(self.fault)
             cut = self._span(values)
         except LabelError as error:
-            return Cut(0, kind=self.kind, fault=error.args[0])
+            if self.kind is not Kind.DOUBTFUL:
+                return Cut(0, kind=self.kind, fault=error.args[0])
+            cut = None  # Dates, or a list with a time for each word.
         return cut if channels is None else (cut or Cut())._replace(channels=channels)
+
+    def within(self, column: str) -> CutColumns:
+        """SpeechBrain writes a file as {"file": ..., "start": ..., "stop": ...}, in samples."""
+        start, stop = (_Time(column, "samples", key) for key in ("start", "stop"))
+        return CutColumns(start, stop, None, Kind.LIKELY, self.channel)
 
     def beginning(self, values: Mapping[str, Any]) -> Cut:
         """For a row with no offset among rows that have one: NeMo leaves out an offset of 0."""
@@ -234,7 +248,7 @@ def cut_columns(header: tuple[str, ...], roles: Roles, names_recording: bool) ->
         kind = Kind.SURE
     else:
         start, end, duration, kind = _evident_times(header, names_recording)
-    length = duration if kind is Kind.SURE and duration else end or duration
+    length = end or duration
     if start and length and start.in_samples != length.in_samples:
         fault = f"of its {start.column} and {length.column}, only one is in samples. {ADVICE}"
         return CutColumns(None, None, None, kind, None, fault)
@@ -242,7 +256,8 @@ def cut_columns(header: tuple[str, ...], roles: Roles, names_recording: bool) ->
 
 
 def _split_unit(column: str) -> tuple[str, str]:
-    name, unit = _UNIT.fullmatch(plain(column)).groups("s")  # type: ignore[union-attr]
+    spelling = re.sub("^(frames?)(offset|start|end)$", r"\2\1", plain(column))
+    name, unit = _UNIT.fullmatch(spelling).groups("s")  # type: ignore[union-attr]
     if unit.startswith(("sample", "frame")):
         return name, unit.removesuffix("s") + "s"
     return name, "ms" if unit.startswith("m") else "s"
@@ -270,10 +285,30 @@ def _evident_times(
         if names_recording and "start" in times:
             start, end, kind = times["start"], first("end", "stop"), Kind.SURE
     duration = first("duration") or (None if end else first("dur", "length", "len"))
+    if kind is Kind.SURE and start and end and duration:
+        has_other_start = "offset" in times and first("start", "begin", "beg", "from")
+        if has_other_start or end.in_samples != start.in_samples:
+            end = None  # It belongs to another span, such as the recording's in its source.
     count = first("num", "n")  # as in num_samples
     if start and count and count.in_samples and (kind is Kind.SURE or start.in_samples):
         duration = duration or (None if end else count)
     if start and start.unit == "frames":
         kind = Kind.DOUBTFUL
     is_span = kind is Kind.SURE or end or duration  # A start alone says where a clip came from.
-    return start if is_span else None, end, duration, kind
+    if start and is_span:
+        return start, end, duration, kind
+    if pair := _any_pair(header):
+        return *pair, None, Kind.DOUBTFUL
+    return None, end, duration, kind
+
+
+def _any_pair(header: Sequence[str]) -> tuple[_Time, _Time] | None:
+    """Two columns that are named as a start and its end are, whatever they belong to."""
+    spellings = {plain(column): column for column in header}
+    for name, column in spellings.items():
+        ends = [name.replace(start, end) for start, end in _PAIRS if start in name]
+        for end in [_WHOLE_PAIRS[name]] if name in _WHOLE_PAIRS else ends:
+            if end in spellings:
+                unit = _split_unit(column)[1]
+                return _Time(column, unit), _Time(spellings[end], unit)
+    return None

@@ -46,7 +46,13 @@ class Match(NamedTuple):
 
 
 def cut_columns_of(values: Mapping[str, Any], columns: Columns, segments: Roles) -> CutColumns:
-    return cut_columns(tuple(values), segments, columns.names_recording)
+    found = cut_columns(tuple(values), segments, columns.names_recording)
+    for column in columns.files:
+        file = values[column]
+        has_span = isinstance(file, dict) and {"start", "stop"} <= file.keys()
+        if has_span and not (found.start or found.fault or "start" in dict(segments)):
+            return found.within(column)
+    return found
 
 
 def names_of(values: Mapping[str, Any], columns: Columns) -> list[RowName]:

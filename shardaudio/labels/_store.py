@@ -8,6 +8,8 @@ import json
 import os
 import sqlite3
 import tempfile
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,7 +29,11 @@ from ._table_build import write_table
 
 SUFFIX = ".salabels"
 MOST_BYTES_IN_MEMORY = 2 << 20
+_MOST_OPEN_FILES = 48
 _REQUESTS_AT_ONCE = 16
+
+_with_open_files: defaultdict[int, deque[weakref.ref[TableStore]]] = defaultdict(deque)
+"""By process, the oldest first. A blend of many corpora would otherwise run out of descriptors."""
 
 
 class TableStore:
@@ -52,7 +58,8 @@ class TableStore:
             table = self._find(sources) or self._build(sources)
         self.facts = table.facts
         # A forked child leaves its parent's table alone, which a thread may have been reading.
-        self._tables = {os.getpid(): table}
+        self._tables: dict[int, Table] = {}
+        self._keep(table)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_tables": {}}
@@ -60,12 +67,22 @@ class TableStore:
     @property
     def table(self) -> Table:
         """This and the table's methods may raise BadCopyError, which `repair` answers."""
-        if (process := os.getpid()) not in self._tables:
+        if (table := self._tables.get(os.getpid())) is None:
             table = self._open()
             if table.facts.content != self.facts.content:
                 raise BadCopyError
-            self._tables[process] = table
-        return self._tables[process]
+            self._keep(table)
+        return table
+
+    def _keep(self, table: Table) -> None:
+        """A table closes with its last reference, so none is taken from a thread in mid-read."""
+        process = os.getpid()
+        self._tables[process] = table
+        if self._path:
+            stores = _with_open_files[process]
+            stores.append(weakref.ref(self))
+            if len(stores) > _MOST_OPEN_FILES and (oldest := stores.popleft()()):
+                oldest._tables.pop(process, None)
 
     def _open(self) -> Table:
         if self._path:
@@ -96,7 +113,7 @@ class TableStore:
                 "the labels have changed since join() read them. Build the dataset again.",
                 url=redact(self._urls[0]),
             )
-        self._tables[os.getpid()] = table
+        self._keep(table)
 
     def _versions(self) -> list[Any]:
         def version(url: str) -> list[Any] | None:

@@ -18,7 +18,7 @@ def is_like_name(cell: str, example: str) -> bool:
     """Whether a cell could stand in the column of the example, unlike the rest of a sentence."""
     if is_audio_file(example):
         return is_audio_file(cell)
-    signs = r"\s", r"[.!?,;:]$", r"^\D*$"
+    signs = r"\s", r"[.!?,;:]$", r"^\D*$", r"^\d+$"
     return all(re.search(sign, example) or not re.search(sign, cell) for sign in signs)
 
 

@@ -254,6 +254,7 @@ def test_a_large_object_of_rows_is_read_in_pieces(read):
         ("a.tsv", "id\ttext\tn\nu1\tone\ntwo\t1\nu2\tx\t2\n", "line 3 .*line break"),
         ("a.tsv", "id\ttext\tn\na\tone\ntwo more\t1\n", "line 3 .*line break"),
         ("a.tsv", "x\tpath\ttext\tn\nk\ta.wav\tone\ntwo\t1\n", "line 3 .*line break"),
+        ("a.tsv", "id\ttext\tn\nu1\tone\n1984\t1\nu2\tx\t2\n", "line 3 .*line break"),
         ("a.tsv", "id\ttext\nu1\tone\ntwo\n", "line 3 .*line break"),
         ("transcripts.txt", "u1\tone\nand two\nu2\tx\n", "line 2 .*line break"),
         ("a.txt", "a.wav|one\nand two\nb.wav|x\n", "line 2 .*line break"),

@@ -3,6 +3,8 @@
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,3 +162,28 @@ def test_a_table_is_not_reused_for_another_reading(tmp_path):
     for column in ("text", "emotion"):
         stage = sa.filters.join(path, columns=["id", column])
         assert next(stage([{"__key__": "u1"}]))["meta"] == {"id": "d1/u1", column: "text 1"}
+
+
+BLEND = """
+import resource, shardaudio as sa
+from shardaudio.labels import _store
+_store.MOST_BYTES_IN_MEMORY = 0
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+parts = [sa.WebDataset(f"{n}.tar").join(f"{n}.txt") for n in range(200)]
+blend = sa.mix(parts, [1] * len(parts), when_one_ends="drop")
+for workers in (0, 1):
+    context = "fork" if workers else None
+    loader = sa.WebLoader(
+        blend, batch_size=None, num_workers=workers, multiprocessing_context=context
+    )
+    print(sum(s["meta"]["text"] == s["__url__"] + s["__key__"] for s in loader))
+"""
+
+
+def test_the_tables_of_many_corpora_need_fewer_than_256_descriptors(tmp_path):
+    for number in range(200):
+        write(tmp_path / f"{number}.tar", tar_bytes([(f"u{n}.wav", b"") for n in range(3)]))
+        rows = (f"u{n} {number}.taru{n}\n" for n in range(3))
+        (tmp_path / f"{number}.txt").write_text("".join(rows))
+    output = subprocess.check_output([sys.executable, "-c", BLEND], cwd=tmp_path)
+    assert output.split() == [b"600"] * 2

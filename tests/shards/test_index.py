@@ -317,6 +317,20 @@ def test_losing_checksums_is_never_silent(shard):
         assert members_of(sa.Shards(shard)) == members
 
 
+@pytest.mark.parametrize("old", ["damaged", "foreign"])
+def test_index_beside_leaves_an_index_that_casts_doubt_on_its_shard(shard, old):
+    add_checksums(shard)
+    members = MEMBERS if old == "damaged" else wavs(prefix="n")
+    write(shard, tar_bytes(members))
+    if old == "damaged":
+        rot(beside(shard), "middle")
+    before = beside(shard).read_bytes()
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="no longer protect"):
+            assert members_of(sa.Shards(shard, index_beside=True)) == members
+    assert beside(shard).read_bytes() == before
+
+
 def test_a_cut_shard_keeps_its_checksums(shard):
     add_checksums(shard)
     os.truncate(shard, 100_000)

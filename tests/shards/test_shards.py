@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.resume import check_resume
 from support.shards import clip_members, keys_of, members_of, tar_bytes, write, zip_bytes
 from support.sounds import encode, reference, signal
 from torch.utils.data import DataLoader, DistributedSampler
@@ -195,6 +196,20 @@ def test_crops_follow_torchs_seed(workers, corpus):
     assert crops() != first
     torch.set_rng_state(checkpoint)
     assert crops() == second
+
+
+@pytest.mark.filterwarnings("ignore:.*resume replays the epoch")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_crops_repeat_after_a_resume(workers, corpus):
+    def make():
+        torch.manual_seed(1)
+        ds = sa.Shards(corpus[0][0], decode=sa.Audio(crop_seconds=0.01))
+        return sa.WebLoader(ds, batch_size=None, shuffle=True, num_workers=workers)
+
+    epochs = check_resume(make, epochs=1, every=3)
+    first, second = ({s["__key__"]: s["flac"] for s in epoch} for epoch in epochs)
+    assert first.keys() == second.keys()
+    assert first != second
 
 
 def test_a_stream_is_a_file_of_its_own(tmp_path, recording):
