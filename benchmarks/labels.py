@@ -1,10 +1,11 @@
 """What a large label file costs: memory in each worker, and time beside a dict of its rows and
 the decoding of a clip.
 
-    python benchmarks/labels.py [--rows 10000000]
+    python benchmarks/labels.py [--rows 1000000] [--against CHECKOUT]
 
 The samples are spread evenly over the rows, so that look-ups touch the whole table. Memory is each
 process's peak resident size, less that of the same run without join(). It needs Linux.
+`--against` also times the look-up of another built checkout, such as the last release's.
 """
 
 import argparse
@@ -98,16 +99,24 @@ def measure_decoding():
     return (time.process_time() - began) / len(clips)
 
 
-def in_new_process(folder, *arguments):
+def in_new_process(folder, *arguments, checkout=None):
     command = [sys.executable, __file__, "--measure", str(folder), *arguments]
     environment = os.environ | {"SHARDAUDIO_INDEX_DIR": str(folder / "index")}
+    if checkout:
+        environment |= {"SHARDAUDIO_INDEX_DIR": str(folder / "other"), "PYTHONPATH": checkout}
     return json.loads(subprocess.check_output(command, env=environment))
+
+
+def look_up_seconds(folder, checkout):
+    plain = in_new_process(folder, "none", checkout=checkout)
+    return in_new_process(folder, "none", "join", checkout=checkout)["sample"] - plain["sample"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=500_000)
     parser.add_argument("--samples", type=int, default=40_000)
+    parser.add_argument("--against", metavar="CHECKOUT")
     parser.add_argument("--measure", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
@@ -132,6 +141,11 @@ def main():
             f"look-up: {look_up * 1e6:.0f} CPU µs a sample, "
             f"{look_up / measure_decoding():.2f} times the decoding of a 3 s FLAC clip"
         )
+        if args.against:
+            theirs = look_up_seconds(folder, args.against)
+            print(
+                f"{args.against}: {theirs * 1e6:.0f} CPU µs; ours takes {look_up / theirs:.2f} of it"
+            )
         for how in ("fork", "spawn"):
             plain, joined = in_new_process(folder, how), in_new_process(folder, how, "join")
             print(

@@ -35,6 +35,10 @@ def test_a_wav_scp_is_keyed_by_utterance_id(pack, tmp_path):
     assert [(s["meta"]["text"], s["wav"]) for s in dataset] == [("y", WAV), ("x", WAV)]
 
 
+def test_a_command_in_a_wav_scp_is_named_as_one(pack):
+    assert "a command" in pack("wav.scp", "u flac -cd talk.flac |\n", status=1)[0]["message"]
+
+
 @pytest.mark.parametrize(("ids", "words"), [(["u", "u"], "also that of"), (["../u"], "outside")])
 def test_an_id_that_repeats_or_escapes_is_refused(pack, ids, words):
     assert (
