@@ -23,7 +23,7 @@ import webdataset
 import shardaudio as sa
 from shardaudio.archive._keys import Naming
 from shardaudio.archive._reader import read_shard
-from shardaudio.pipeline._cursor import Cursor
+from shardaudio.runner._pipeline import Cursor
 from shardaudio.storage._open import open_url
 
 REPEATS = 10

@@ -9,26 +9,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._dataset import WebDataset as WebDataset
     from ._limits import limits as limits
     from ._load import info as info
     from ._load import load as load
-    from ._shards import Shards as Shards
     from ._show import show as show
     from .audio._backend import backend as backend
     from .audio._clip import AudioMetaData as AudioMetaData
     from .autodecode import DecodingError as DecodingError
+    from .dataset._shards import Shards as Shards
+    from .dataset._web_dataset import WebDataset as WebDataset
+    from .decoding._audio import Audio as Audio
     from .errors import *  # noqa: F403
     from .filters import *  # noqa: F403
     from .loader._trainer import TrainerMixin as TrainerMixin
     from .loader._web_loader import WebLoader as WebLoader
     from .pipeline import DataPipeline as DataPipeline
-    from .pipeline._audio import Audio as Audio
-    from .pipeline._expand import stateless as stateless
-    from .pipeline._mix import mix as mix
-    from .pipeline._random_map import random_map as random_map
+    from .runner._mix import mix as mix
     from .shardlists import ResampledShards as ResampledShards
     from .shardlists import SimpleShardList as SimpleShardList
+    from .stages._flat_map import stateless as stateless
+    from .stages._random_map import random_map as random_map
     from .tariterators import tarfile_to_samples as tarfile_to_samples
     from .writer import ShardWriter as ShardWriter
     from .writer import TarWriter as TarWriter
@@ -38,7 +38,7 @@ __version__ = "0.1.0"
 _NAMES_BY_MODULE = {
     "._limits": "limits",
     "._load": "info load",
-    "._shards": "Shards",
+    ".dataset._shards": "Shards",
     "._show": "show",
     ".audio._backend": "backend",
     ".audio._clip": "AudioMetaData",
@@ -51,10 +51,10 @@ _NAMES_BY_MODULE = {
     ".handlers": "warn_and_continue warn_and_stop",
     ".loader._trainer": "TrainerMixin",
     ".pipeline": "DataPipeline",
-    ".pipeline._audio": "Audio",
-    ".pipeline._expand": "stateless",
-    ".pipeline._mix": "mix",
-    ".pipeline._random_map": "random_map",
+    ".decoding._audio": "Audio",
+    ".stages._flat_map": "stateless",
+    ".runner._mix": "mix",
+    ".stages._random_map": "random_map",
     ".shardlists": "ResampledShards SimpleShardList shardspec",
     ".tariterators": "tarfile_samples tarfile_to_samples",
     ".writer": "ShardWriter TarWriter",

@@ -19,9 +19,9 @@ from .audio._clip import Clip, Samples
 from .audio._encode import encode_audio, nearest_rate
 from .audio._probe import has_audio_extension, looks_like_audio, open_clip
 from .audio._render import Rendering
+from .decoding._clips import is_decoded, open_field
+from .decoding._segments import Segment, held
 from .errors import SampleError, ShardAudioError
-from .pipeline._clips import is_decoded, open_field
-from .pipeline._segments import Segment, held
 from .storage._redact import redact
 
 _MOST_CHARACTERS = 2000

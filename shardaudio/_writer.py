@@ -36,7 +36,7 @@ from .archive._write_set import ShardSet
 from .archive._write_shard import ShardExistsError, publish_shard
 from .audio._encode import FORMATS, encode_audio
 from .errors import SampleError, ShardAudioError, StorageError
-from .pipeline._open import hook_for
+from .reading._opener import hook_for
 from .storage._address import Address
 from .storage._open import local_path
 from .storage._put import Draft, writing

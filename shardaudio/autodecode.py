@@ -1,10 +1,10 @@
 """`webdataset.autodecode`, with our own versions of the names listed here."""
 
-from ._forward import forward_to
-from .pipeline._audio import torch_audio
-from .pipeline._decoder import Decoder
-from .pipeline._faults import DecodingError
-from .pipeline._formats import basichandlers, torch_loads
+from .compat._forward import forward_to
+from .decoding._audio import torch_audio
+from .decoding._by_extension import basichandlers, torch_loads
+from .decoding._decoder import Decoder
+from .decoding._errors import DecodingError
 
 default_post_handlers = [basichandlers]
 default_decoder = Decoder([])

@@ -1,5 +1,5 @@
 """`webdataset.cache`, unchanged."""
 
-from ._forward import forward_to
+from .compat._forward import forward_to
 
 __getattr__ = forward_to(__name__)

@@ -1,14 +1,14 @@
 """`webdataset.filters`, with our own versions of the names listed here."""
 
-from ._forward import forward_to
-from .pipeline._audio_batches import AudioBatches
-from .pipeline._batched import Batched, unbatched
-from .pipeline._decode import Decode
-from .pipeline._decoder import xdecode
-from .pipeline._join import Join
-from .pipeline._rsample import RandomSample
-from .pipeline._select_duration import SelectDuration
-from .pipeline._shuffle import DetShuffle, Shuffle
+from .batching._audio_batches import AudioBatches
+from .compat._forward import forward_to
+from .decoding._decoder import xdecode
+from .stages._batched import Batched, unbatched
+from .stages._decode import Decode
+from .stages._join import Join
+from .stages._rsample import RandomSample
+from .stages._select_duration import SelectDuration
+from .stages._shuffle import DetShuffle, Shuffle
 
 audio_batches = AudioBatches
 batched = Batched

@@ -1,7 +1,7 @@
 """`webdataset.shardlists`, with our own versions of the names listed here."""
 
-from ._forward import forward_to
-from .pipeline._shard_lists import ResampledShards, SimpleShardList, shardspec
+from .compat._forward import forward_to
+from .stages._shard_lists import ResampledShards, SimpleShardList, shardspec
 from .storage._urls import expand_urls
 
 ResampledShardList = ResampledShards

@@ -1,8 +1,8 @@
 """`webdataset.tariterators`, with our own versions of the names listed here."""
 
-from ._forward import forward_to
-from .pipeline._members import tar_file_expander, tar_file_iterator, url_opener
-from .pipeline._read import ReadShards, tarfile_samples
+from .compat._forward import forward_to
+from .compat._members import tar_file_expander, tar_file_iterator, url_opener
+from .stages._read import ReadShards, tarfile_samples
 
 tarfile_to_samples = ReadShards
 

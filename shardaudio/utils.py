@@ -4,7 +4,7 @@ import sys
 
 import webdataset.utils
 
-from ._forward import forward_to
+from .compat._forward import forward_to
 
 __getattr__ = forward_to(__name__)  # for type checkers
 sys.modules[__name__] = webdataset.utils

@@ -17,7 +17,7 @@ from ..archive._index_beside import Checksums
 from ..archive._lookup import IndexLookup
 from ..archive._tar import TarArchive
 from ..errors import ShardAudioError, ShardError
-from ..pipeline._shard_reader import locate
+from ..reading._shard_reader import locate
 from ..storage._address import Address
 from ..storage._ranges import from_here
 from ..storage._redact import redact

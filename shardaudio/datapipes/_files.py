@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes import iter as stock
 from torch.utils.data.datapipes.utils.common import StreamWrapper, match_masks
 
-from ..pipeline._shard_reader import locate
+from ..reading._shard_reader import locate
 from ..storage._address import Address
 from ..storage._redact import redact
 from ..storage._remote import list_remote, open_remote, open_remote_as

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes import iter as stock
 
-from ..pipeline._closures import portable
+from ..engine._closures import portable
 
 # torch's own forms that take a user's function.
 _TAKE_FUNCTIONS = ("collate", "demux", "filter", "groupby", "map")

@@ -15,12 +15,12 @@ from .._sources import open_source
 from ..archive._groups import Group
 from ..archive._keys import Name, Naming
 from ..archive._samples import build_samples
-from ..pipeline._audio import Audio
-from ..pipeline._closures import portable
-from ..pipeline._decoder import Decoder, MemberHandler
-from ..pipeline._faults import DecodingError
-from ..pipeline._stage import Handler
-from ..pipeline._stems import Stems
+from ..decoding._audio import Audio
+from ..decoding._decoder import Decoder, MemberHandler
+from ..decoding._errors import DecodingError
+from ..decoding._stems import Stems
+from ..engine._closures import portable
+from ..engine._stage import Handler
 
 _NAMING = Naming(skip_meta=None)
 

@@ -8,9 +8,9 @@ import pickle
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from ..engine._scope import END
+from ..engine._stats import Tally
 from ..errors import RankError, SampleError
-from ..pipeline._scope import END
-from ..pipeline._tally import Tally
 from ._peers import Peers
 
 PADDING = "__padding__"

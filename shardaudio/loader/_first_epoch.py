@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..pipeline._data_pipeline import DataPipeline
-from ..pipeline._epoch import NextEpoch
-from ..pipeline._mix import Mix
-from ..pipeline._nesting import within
+from ..dataset._data_pipeline import DataPipeline
+from ..engine._epoch import NextEpoch
+from ..engine._nesting import within
+from ..runner._mix import Mix
 
 _of_other_datasets: dict[int, NextEpoch] = {}
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..pipeline._audio_batches import AudioBatches
-from ..pipeline._data_pipeline import DataPipeline
-from ..pipeline._mix import Mix
-from ..pipeline._nesting import within
-from ..pipeline._rsample import RandomSample
-from ..pipeline._shard_lists import ResampledShards
-from ..pipeline._shuffle import Shuffle
+from ..batching._audio_batches import AudioBatches
+from ..dataset._data_pipeline import DataPipeline
+from ..engine._nesting import within
+from ..runner._mix import Mix
+from ..stages._rsample import RandomSample
+from ..stages._shard_lists import ResampledShards
+from ..stages._shuffle import Shuffle
 from ._workers import Workers
 
 

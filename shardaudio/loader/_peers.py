@@ -17,8 +17,8 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from ..engine._lane import has_process_group
 from ..errors import RankError
-from ..pipeline._lane import has_process_group
 
 Group: TypeAlias = Any
 

@@ -15,8 +15,8 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import get_worker_info
 
+from ..engine._closures import PicklesClosures
 from ..errors import StorageError
-from ..pipeline._closures import PicklesClosures
 
 _MORE_ROOM = (
     "Free or enlarge /dev/shm (docker run --shm-size, or an emptyDir of medium Memory in "

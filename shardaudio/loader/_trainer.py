@@ -13,9 +13,9 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from ..errors import RankError, StateError
-from . import _indexed
+from ..resume._position import Position
+from . import _map_style as _indexed
 from ._even import PADDING
-from ._position import Position
 from ._web_loader import WebLoader
 
 STATE_FILE = "shardaudio_loader.json"

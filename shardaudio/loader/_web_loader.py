@@ -16,25 +16,27 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from webdataset import split_by_node
 
 from .._arguments import check_count
+from ..dataset._data_pipeline import DataPipeline, patience
+from ..dataset._fluent import FluidInterface
+from ..engine._epoch import Clock
+from ..engine._lane import Lane, Rank
+from ..engine._saved_ids import Snapshot, as_text, to_json
+from ..engine._scope import END, Scope, current_scope
+from ..engine._stats import Tally
 from ..errors import RankError, StateError
-from ..pipeline._corpus import fingerprints
-from ..pipeline._cursor import Course, Cursor, redeal_passes
-from ..pipeline._data_pipeline import DataPipeline, patience
-from ..pipeline._deal import Deal
-from ..pipeline._epoch import Clock
-from ..pipeline._fluent import FluidInterface
-from ..pipeline._lane import Lane, Rank
-from ..pipeline._scope import END, Scope, current_scope
-from ..pipeline._snapshot import Snapshot, as_text, to_json
-from ..pipeline._state import INEXACT, check_fit, refuse_inexact, warn_of_replay
-from ..pipeline._tally import Tally
-from . import _even, _indexed, _saved
+from ..resume import _loader_state as _saved
+from ..resume._envelope import INEXACT, check_fit, refuse_inexact, warn_of_replay
+from ..resume._fingerprint import fingerprints
+from ..resume._loader_state import Record, State
+from ..resume._position import Position
+from ..resume._reshard import Deal
+from ..runner._pipeline import Course, Cursor, redeal_passes
+from . import _even
+from . import _map_style as _indexed
 from ._first_epoch import count_epochs_of, epoch_counters
 from ._lightning import is_prefetched_by_lightning
 from ._nested import has_untracked_loader, yields_audio_batches
 from ._peers import Group, Peers, peers_of
-from ._position import Position
-from ._saved import Record, State
 from ._workers import Workers
 
 

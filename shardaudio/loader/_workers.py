@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ..pipeline._closures import portable
-from ..pipeline._deal import Deal, OldLanes
-from ..pipeline._ids import Id, ParcelId
-from ..pipeline._lane import LaneFinder
-from ..pipeline._random import make_key
-from ..pipeline._resumable import Outline, Resumable, Source
-from ..pipeline._scope import Scope, current_scope
-from ..pipeline._snapshot import Deferred, Snapshot, merge
+from ..engine._closures import portable
+from ..engine._ids import Id, ParcelId
+from ..engine._lane import LaneFinder
+from ..engine._random import make_key
+from ..engine._saved_ids import Deferred, Snapshot, merge
+from ..engine._scope import Scope, current_scope
+from ..resume._reshard import Deal, OldLanes
+from ..runner._source import Outline, Resumable, Source
 from ..storage import _retry
-from ._feed import Feed, Note, Parcel, SharedScope, StartWorker, unchanged, workers_pipeline
-from ._indexed import generator_for_workers
+from ._in_worker import Feed, Note, Parcel, SharedScope, StartWorker, unchanged, workers_pipeline
+from ._map_style import generator_for_workers
 from ._sending import Send, starting_workers
 
 

@@ -15,7 +15,7 @@ from support.shards import tar_bytes, write
 from support.sounds import encode, reference, signal
 
 import shardaudio as sa
-from shardaudio.pipeline._closures import portable
+from shardaudio.engine._closures import portable
 
 METHODS = ["fork", "forkserver", "spawn"]
 TEXTS = ["a", "bad", "cab", "face", "z"]

@@ -21,7 +21,7 @@ from support.shards import members_of, tar_bytes, zip_bytes
 from support.sounds import encode, signal
 
 import shardaudio as sa
-from shardaudio.pipeline._open import ShardOpener
+from shardaudio.reading._opener import ShardOpener
 from shardaudio.storage._access import Access
 
 MEMBERS = random_members(12)

@@ -17,7 +17,7 @@ from support.server import Fault, Server
 from support.shards import members_of, tar_bytes, zip_bytes
 
 import shardaudio as sa
-from shardaudio.pipeline._open import ShardOpener
+from shardaudio.reading._opener import ShardOpener
 from shardaudio.shardlists import expand_urls
 from shardaudio.storage import _retry
 from shardaudio.storage._access import Access

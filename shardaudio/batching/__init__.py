@@ -1,0 +1,1 @@
+"""Padded batches of audio: their rows, their buckets and their memory."""

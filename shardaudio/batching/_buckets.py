@@ -1,0 +1,126 @@
+"""Which rows share a batch. Rows come back through `put_back` when another in theirs fails."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from ..engine._random import draw_below
+from ..engine._stage_state import Memory
+from ._rows import Row
+
+
+class InOrder(Iterator[list[Row]]):
+    def __init__(self, rows: Iterator[Row], batch_size: int, drop_last: bool) -> None:
+        self._rows = rows
+        self._batch_size = batch_size
+        self._drop_last = drop_last
+        self._held: list[Row] = []
+
+    def room(self) -> int:
+        """How many rows the next batch will take."""
+        return self._batch_size
+
+    def put_back(self, rows: list[Row]) -> None:
+        self._held = rows
+
+    def __next__(self) -> list[Row]:
+        batch = [*self._held, *itertools.islice(self._rows, self._batch_size - len(self._held))]
+        self._held = []
+        if len(batch) < (self._batch_size if self._drop_last else 1):
+            raise StopIteration
+        return batch
+
+
+def cut(lengths: Sequence[int], max_frames: int, max_rows: int | None) -> tuple[list[range], range]:
+    """Cut sorted lengths into full batches, and the rest, which has room for another row."""
+    full: list[range] = []
+    start = longest = 0
+    for index, length in enumerate(lengths):
+        if (index - start + 1) * max(longest, length) > max_frames:
+            full.append(range(start, index))
+            start, longest = index, 0
+        longest = max(longest, length, 1)
+        count = index - start + 1
+        if count == max_rows or (count + 1) * longest > max_frames:
+            full.append(range(start, index + 1))
+            start, longest = index + 1, 0
+    return full, range(start, len(lengths))
+
+
+class ByDuration(Iterator[list[Row]]):
+    """Sorts `buffer_size` rows at a time, cuts them into batches, and yields those shuffled.
+
+    Each batch that leaves makes room for rows of the next round, so reading stays steady.
+    """
+
+    def __init__(
+        self,
+        rows: Iterator[Row],
+        max_frames: Callable[[], int],
+        batch_size: int | None,
+        buffer_size: int,
+        drop_last: bool,
+        key: int,
+        memory: Memory,
+    ) -> None:
+        """`max_frames` is asked once there is a row, since only a clip can tell the rate."""
+        self._rows = rows
+        self._max_frames = max_frames
+        self._batch_size = batch_size
+        self._buffer_size = buffer_size
+        self._drop_last = drop_last
+        self._key = key
+        self._pool, self._ready, self._notes = memory.held, memory.groups, memory.notes
+        self._notes.update({"room": buffer_size, "rounds": 0, "draws": 0} | self._notes)
+
+    def room(self) -> int:
+        return int(self._notes["room"])
+
+    def put_back(self, rows: list[Row]) -> None:
+        for row in rows:
+            self._pool.add(row.id, row)
+        self._notes["room"] -= len(rows)
+
+    def __next__(self) -> list[Row]:
+        notes, is_drained = self._notes, self._fill()
+        while not self._ready:
+            if self._pool:
+                self._plan(is_drained)
+            if not self._ready:
+                if is_drained:
+                    raise StopIteration
+                notes["room"] = self._buffer_size  # The buffer is smaller than one batch.
+                is_drained = self._fill()
+        batch: list[Row] = self._ready.take()[1]
+        notes["room"] += len(batch)
+        return batch
+
+    def _fill(self) -> bool:
+        """Returns whether the rows have run out."""
+        room: int = self._notes["room"]
+        for row in itertools.islice(self._rows, max(room, 0)):
+            self._pool.add(row.id, row)
+            room -= 1
+        self._notes["room"] = room
+        return room > 0
+
+    def _plan(self, is_drained: bool) -> None:
+        # The rest waits for the next round. That one cuts from the other end, so it leaves then.
+        is_reversed = self._notes["rounds"] % 2 == 0
+        self._notes["rounds"] += 1
+        rows = sorted(self._pool.values, key=lambda row: row.window.length, reverse=is_reversed)
+        cuts, rest = cut([row.window.length for row in rows], self._max_frames(), self._batch_size)
+        if is_drained and rest and not self._drop_last:
+            cuts, rest = [*cuts, rest], rest[:0]
+        batches = [rows[batch.start : batch.stop] for batch in self._shuffled(cuts)]
+        self._ready.replace((tuple(row.id for row in batch), batch) for batch in batches)
+        self._pool.replace((rows[index].id, rows[index]) for index in rest)
+
+    def _shuffled(self, cuts: list[range]) -> list[range]:
+        """All at once, since batches that leave from the end change little in a snapshot."""
+        for last in reversed(range(len(cuts))):
+            index = draw_below(self._key, self._notes["draws"], last + 1)
+            cuts[index], cuts[last] = cuts[last], cuts[index]
+            self._notes["draws"] += 1
+        return cuts

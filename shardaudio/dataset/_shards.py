@@ -1,0 +1,220 @@
+"""`Shards`: random access to the samples in unmodified tar and zip shards."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+import torch.utils.data
+from numpy.typing import NDArray
+
+from .._arguments import check_count
+from .._load import info
+from ..archive._catalog import Catalog
+from ..archive._extent import check_together, open_bytes, open_member, read_member
+from ..archive._index_format import Entry, Member
+from ..archive._index_store import IndexStore, default_folder
+from ..archive._keys import KeyRule, Naming
+from ..audio._clip import AudioMetaData
+from ..audio._probe import has_audio_extension, open_clip
+from ..audio._render import Rendering
+from ..audio._source import StreamSource
+from ..decoding._audio import Audio
+from ..decoding._decoder import Decoder, MemberHandler
+from ..decoding._errors import undecodable
+from ..decoding._segments import Segment
+from ..decoding._stems import Stems
+from ..engine._closures import PicklesClosures
+from ..errors import AudioError, SampleError, ShardAudioError
+from ..reading._shard_reader import locate, origin_of
+from ..storage._address import Address
+from ..storage._ranges import Ranges
+from ..storage._redact import redact
+from ..storage._urls import Urls, expand_urls
+
+_LONG_MEMBER_BYTES = 1 << 20
+_AUDIO_HEADER_BYTES = 4096
+
+
+class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
+    """A map-style dataset: `[position]` and `[key]` give the samples that `WebDataset` gives.
+
+    Shards without a sound, current index are indexed here, `workers` at a time. The index goes to
+    `index_dir`, or with `index_beside` next to its shard, where it is always looked for.
+    `decode` is what `.decode()` takes, or a list of such; None leaves members as bytes.
+    """
+
+    def __init__(
+        self,
+        urls: Urls,
+        decode: MemberHandler | str | Sequence[MemberHandler | str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        keys: KeyRule = "first-dot",
+        allow_pickle: bool = False,
+        index_dir: str | os.PathLike[str] | None = None,
+        index_beside: bool = False,
+        workers: int | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        check_count("workers", workers)
+        handlers = [decode] if isinstance(decode, str) or callable(decode) else decode
+        self._decoder = None if handlers is None else Decoder(handlers, allow_pickle=allow_pickle)
+        self._cropping = _cropping_of(handlers or ())
+        urls = expand_urls(urls, storage_options)
+        shards = [Address.of(url, storage_options, timeout) for url in urls]
+        if not shards:
+            raise ValueError("The list of shards is empty. Check the listing that made it.")
+        folder = os.path.abspath(os.path.expanduser(index_dir or default_folder()))
+        store = IndexStore(folder, Naming(keys).keys, index_beside)
+        self._catalog = Catalog(shards, store, workers, progress)
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and bool(self._catalog.positions(key))
+
+    def __getitem__(self, which: SupportsIndex | str) -> dict[str, Any]:
+        number, entry = self._find(which)
+        shard = self._catalog.shards[number]
+        sample: dict[str, Any] = {"__key__": entry.key, **origin_of(shard.url)}
+        needs = [(m, _first_bytes(m, in_part=self._crops(m))) for m in entry.members]
+        with self._naming_errors(number, f"{entry.key}.{entry.members[0].field}"):
+            check_together([member.extent for member in entry.members])
+            ranges = self._catalog.open(number, needs)
+        for member in entry.members:
+            with self._naming_errors(number, f"{entry.key}.{member.field}"):
+                self._catalog.check_member(number, ranges, member)
+                sample[member.field] = self._read(ranges, member, sample)
+        if self._decoder is None:
+            return sample
+        stems = Stems(sample, _draw_from_torch)
+        for member in filter(self._crops, entry.members):
+            with self._naming_errors(number, f"{entry.key}.{member.field}"):
+                sample[member.field] = self._crop(sample, member.field, stems)
+        return self._decoder._decode_among(sample, stems)
+
+    def keys(self) -> Iterator[str]:
+        """Each sample's key, in order of position."""
+        return (self._catalog.entry(position)[1].key for position in range(len(self)))
+
+    @functools.cached_property
+    def durations(self) -> NDArray[np.float64]:
+        """The seconds of each sample's first clip, from the index. NaN where there is none."""
+        return self._catalog.durations()
+
+    def info(self, key: SupportsIndex | str, ext: str | None = None) -> AudioMetaData:
+        """A clip's metadata, from the index. `ext` may be left out if the sample has one clip."""
+        member = self._member(*self._find(key), ext)
+        if member.audio is not None:
+            return member.audio
+        with self.open(key, ext) as stream:
+            return info(stream)
+
+    def open(self, key: SupportsIndex | str, ext: str | None = None) -> io.RawIOBase:
+        """A seekable stream of one member, for `load` and `info`. A long one is read on demand."""
+        number, entry = self._find(key)
+        member, shard = self._member(number, entry, ext), self._catalog.shards[number]
+        name = f"{entry.key}.{member.field}"
+        path, is_long = f"{redact(shard.url)}/{name}", _is_long(member)
+        with self._naming_errors(number, name):
+            ranges = self._catalog.open(number, [(member, _first_bytes(member, in_part=is_long))])
+            self._catalog.check_member(number, ranges, member)
+            if is_long:
+                return open_member(ranges, member.extent, path)
+            return open_bytes(read_member(ranges, member.extent), path)
+
+    def _pickled_state(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "durations"}
+
+    def _find(self, which: SupportsIndex | str) -> tuple[int, Entry]:
+        if not isinstance(which, str):
+            if not -len(self) <= operator.index(which) < len(self):
+                raise IndexError(f"position {which} is outside these {len(self):,} samples")
+            return self._catalog.entry(operator.index(which) % len(self))
+        positions = self._catalog.positions(which)
+        if not positions:
+            raise KeyError(which)
+        number, entry = self._catalog.entry(positions[0])
+        if len(positions) > 1:
+            raise SampleError(
+                f"the key {which!r} names {len(positions)} samples, at the positions "
+                f"{positions[:5]}. Look them up by position.",
+                url=redact(self._catalog.shards[number].url),
+            )
+        return number, entry
+
+    def _member(self, number: int, entry: Entry, ext: str | None) -> Member:
+        if ext is None:
+            found = [member for member in entry.members if has_audio_extension(member.field)]
+        else:
+            found = [member for member in entry.members if member.field == ext.lower().lstrip(".")]
+        if len(found) != 1:
+            raise KeyError(
+                f"{redact(self._catalog.shards[number].url)}: sample {entry.key!r} has no "
+                f"{ext or 'single audio member'}. Name one of {[m.field for m in entry.members]}."
+            )
+        return found[0]
+
+    def _crops(self, member: Member) -> bool:
+        """A long recording that will only be cropped is not read whole."""
+        return self._cropping is not None and member.audio is not None and _is_long(member)
+
+    def _read(self, ranges: Ranges, member: Member, sample: dict[str, Any]) -> bytes | Segment:
+        if not self._crops(member):
+            return read_member(ranges, member.extent)
+        source = StreamSource(open_member(ranges, member.extent), member.extent.size)
+        with _as_undecodable(sample, member.field):
+            return Segment(open_clip(source, member.field))
+
+    def _crop(self, sample: dict[str, Any], field: str, stems: Stems) -> tuple[torch.Tensor, int]:
+        """The decoder would take a failure to read the shard for a fault of the clip."""
+        clip, rendering = sample[field].open(), self._cropping or Rendering()
+        with _as_undecodable(sample, field):
+            samples = rendering.render(clip, stems.crop(rendering, clip.meta))
+        return torch.from_numpy(samples), rendering.rate(clip.meta)
+
+    @contextlib.contextmanager
+    def _naming_errors(self, number: int, member: str | None) -> Iterator[None]:
+        try:
+            yield
+        except (ShardAudioError, OSError) as error:
+            located = locate(error, self._catalog.shards[number].url)
+            if isinstance(located, ShardAudioError):
+                located.member = member
+            raise located from located.__cause__
+
+
+def _is_long(member: Member) -> bool:
+    """Whether to read it in parts. A short member costs little, and only a whole has a CRC."""
+    return member.extent.size > _LONG_MEMBER_BYTES and not member.extent.method
+
+
+def _first_bytes(member: Member, in_part: bool) -> int:
+    return _AUDIO_HEADER_BYTES if in_part else member.extent.stored_size
+
+
+def _cropping_of(handlers: Sequence[object]) -> Rendering | None:
+    first = handlers[0] if handlers else None
+    return first._rendering if type(first) is Audio and first._rendering.crop_seconds else None
+
+
+def _draw_from_torch() -> float:
+    """Checkpoints and a DataLoader's workers restore torch's generator, and not always Python's."""
+    return torch.rand((), dtype=torch.float64, device="cpu").item()
+
+
+@contextlib.contextmanager
+def _as_undecodable(sample: dict[str, Any], field: str) -> Iterator[None]:
+    try:
+        yield
+    except AudioError as error:
+        raise undecodable(sample, field, error) from error

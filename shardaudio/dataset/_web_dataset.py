@@ -1,0 +1,116 @@
+"""The fluent dataset."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from webdataset import reraise_exception, split_by_node, split_by_worker
+
+from ..archive._keys import KeyRule
+from ..engine._lane import LaneFinder
+from ..engine._stage import Handler
+from ..stages._read_corpus import ReadCorpus
+from ..stages._shard_lists import ResampledShards, SimpleShardList
+from ..stages._shuffle import DetShuffle, Shuffle
+from ..stages._split import own_splitter, split_if_steps_are_equal
+from ..storage._urls import Urls, expand_urls
+from ._data_pipeline import DataPipeline
+from ._fluent import FluidInterface
+
+_INTERLEAVE = 4
+
+
+class WebDataset(DataPipeline, FluidInterface):
+    """Sample dicts from tar and zip shards, split among ranks and workers.
+
+    It takes webdataset's arguments. `docs/api.md` describes them, and `docs/webdataset.md` lists
+    where they differ.
+    """
+
+    def __init__(
+        self,
+        urls: Urls,
+        handler: Handler = reraise_exception,
+        mode: str | None = None,
+        resampled: bool = False,
+        repeat: bool = False,
+        shardshuffle: int | None = None,
+        cache_size: int = -1,
+        cache_dir: str | os.PathLike[str] | None = None,
+        url_to_name: Callable[[str], str] | None = None,
+        detshuffle: bool = False,
+        nodesplitter: Callable[..., Any] | None = split_if_steps_are_equal,
+        workersplitter: Callable[..., Any] | None = split_by_worker,
+        select_files: Callable[[str], bool] | None = None,
+        rename_files: Callable[[str], str] | None = None,
+        empty_check: bool = True,
+        verbose: bool = False,
+        seed: int | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        keys: KeyRule = "first-dot",
+        rank: int | None = None,
+        world_size: int | None = None,
+        interleave: int | None = None,
+        timeout: float | None = None,
+        read_ahead_bytes: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._given_seed = os.environ.get("WDS_SEED") if seed is None else seed
+        self._lanes = LaneFinder(rank, world_size)
+        self._may_be_empty = not empty_check
+        shards = expand_urls(urls, storage_options)
+
+        if nodesplitter is split_if_steps_are_equal and rank is not None:
+            nodesplitter = split_by_node
+        splitters = [splitter for splitter in (nodesplitter, workersplitter) if splitter]
+        others = [splitter for splitter in splitters if own_splitter(splitter) is None]
+        resampled = resampled or mode == "resampled"
+        if interleave is None:
+            interleave = _INTERLEAVE if shardshuffle and not resampled else 1
+        if resampled:
+            source = ResampledShards(shards, empty_check=empty_check)
+            source._lanes = self._lanes
+            self.pipeline += [source, *others]
+        elif not shardshuffle:
+            self.pipeline += [SimpleShardList(shards), *splitters]
+        else:
+            # Shuffling first moves shards between lanes, but all lanes must then agree on the
+            # order. A user's own splitter may divide among lanes that we know nothing of.
+            shuffle = Shuffle(sys.maxsize, sys.maxsize)
+            stages = [*splitters, shuffle] if others else [shuffle, *splitters]
+            self.pipeline += [SimpleShardList(shards), *stages]
+            if detshuffle:
+                self.append(DetShuffle(sys.maxsize, sys.maxsize, self.seed))
+        self.append(
+            ReadCorpus(
+                handler,
+                select_files,
+                rename_files,
+                keys=keys,
+                interleave=interleave,
+                storage_options=storage_options,
+                timeout=timeout,
+                cache_dir=cache_dir,
+                cache_size=cache_size,
+                read_ahead_bytes=read_ahead_bytes,
+                empty_check=empty_check,
+            )
+        )
+
+    @property
+    def seed(self) -> object:
+        return 0 if self._given_seed is None else self._given_seed
+
+    @seed.setter
+    def seed(self, seed: object) -> None:
+        self._given_seed = seed
+
+    def __enter__(self) -> WebDataset:
+        return self
+
+    def __exit__(self, *args: object) -> None:
+        self.close()

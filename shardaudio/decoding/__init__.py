@@ -1,0 +1,1 @@
+"""Turns a sample's members into values, by extension."""

@@ -1,0 +1,101 @@
+"""The source of a `WebLoader` over a map-style dataset, such as `Shards`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler, RandomSampler, Sampler
+
+from ..engine._closures import portable
+from ..engine._lane import LaneFinder
+from ..engine._random import shuffled
+from ..engine._scope import END, Scope, current_scope
+from ._sending import Send, starting_workers
+
+
+class DataLoader(torch.utils.data.DataLoader[Any]):
+    """Its order follows the epoch, so that epochs differ and a resume replays the same batches."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        *args: Any,
+        **kw: Any,
+    ) -> None:
+        self.given_sampler = sampler
+        if type(sampler) is DistributedSampler and sampler.shuffle:
+            sampler = _ReshuffledShare(sampler)
+        super().__init__(dataset, batch_size, shuffle, sampler, *args, **kw)
+        self.worker_init_fn = portable(self.worker_init_fn)
+        if self.num_workers:
+            self.collate_fn = Send(self.collate_fn)
+        self._seeds_sampler = bool(shuffle) and self.generator is None
+        self._seeds_workers = self.generator is None
+        self._epoch_given = 0
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        scope = current_scope()
+        if scope is None:
+            return super().__iter__()
+        rank = LaneFinder().find(scope.in_group).rank
+        if self._seeds_sampler and isinstance(self.sampler, RandomSampler):
+            self.sampler.generator = torch.Generator().manual_seed(scope.key("sampler", rank))
+        else:
+            self._tell_sampler(scope)
+        seed = scope.key("draws", torch.initial_seed(), rank)
+        if self._seeds_workers:
+            self.generator = generator_for_workers(seed)
+        with starting_workers():
+            batches = super().__iter__()
+        return batches if self.num_workers else _with_own_generator(batches, seed)
+
+    def _tell_sampler(self, scope: Scope) -> None:
+        sampler, epoch = self.given_sampler, scope.epoch or 0
+        # A sampler with another epoch has had it from the program, which is then left to do that.
+        is_ours = (
+            hasattr(sampler, "set_epoch") and getattr(sampler, "epoch", None) == self._epoch_given
+        )
+        if isinstance(self.sampler, _ReshuffledShare):
+            follows_deal = is_ours and scope.version > 1 and epoch != scope.deal
+            self.sampler.key = scope.key("share") if follows_deal else None
+            epoch = scope.deal if follows_deal else epoch
+        if is_ours:
+            self._epoch_given = scope.deal_key("sampler") >> 33 if any(scope.passes) else epoch
+            sampler.set_epoch(self._epoch_given)
+
+
+class _ReshuffledShare(Sampler[int]):
+    """A DistributedSampler's share follows the deal. This gives it a new order in each epoch."""
+
+    def __init__(self, sampler: DistributedSampler[int]) -> None:
+        self._sampler = sampler
+        self.key: int | None = None
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._sampler if self.key is None else shuffled(list(self._sampler), self.key))
+
+
+def generator_for_workers(seed: int) -> torch.Generator:
+    """DataLoader draws its workers' seed on the default device, and needs a generator there."""
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+
+
+def _with_own_generator(batches: Iterator[Any], seed: int) -> Iterator[Any]:
+    """As in a worker, what the dataset draws from torch is apart from what the model draws."""
+    state = torch.Generator().manual_seed(seed).get_state()
+    while True:
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(state)
+            batch = next(batches, END)
+            state = torch.get_rng_state()
+        if batch is END:
+            return
+        yield batch

@@ -1,0 +1,1 @@
+"""Opens the shards of one lane, and reads a span of each."""

@@ -1,0 +1,1 @@
+"""The iterators that run stages, and that can say where they stand."""

@@ -1,0 +1,50 @@
+"""Filters clips by the duration in their headers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from webdataset import reraise_exception
+
+from ..decoding._clips import find_field, open_field
+from ..decoding._errors import require_dict
+from ..engine._stage import Context, Handler, Stage
+from ..errors import ShardAudioError
+
+
+class SelectDuration(Stage):
+    """Keeps samples whose clip lasts from `min_seconds` to `max_seconds`, both included."""
+
+    def __init__(
+        self,
+        min_seconds: float | None = None,
+        max_seconds: float | None = None,
+        *,
+        field: str | None = None,
+        handler: Handler = reraise_exception,
+    ) -> None:
+        self._shortest = min_seconds or 0
+        self._longest = math.inf if max_seconds is None else max_seconds
+        if not 0 <= self._shortest <= self._longest:
+            raise ValueError(
+                f"Give 0 <= min_seconds <= max_seconds, not {min_seconds} and {max_seconds}."
+            )
+        self._field = field
+        self._handler = handler
+
+    def describe(self) -> str:
+        return f"select_duration({float(self._shortest)}, {float(self._longest)})"
+
+    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
+        for sample in source:
+            require_dict(sample, "select_duration")
+            try:
+                meta = open_field(sample, find_field(sample, self._field)).meta
+            except ShardAudioError as error:
+                if context.run.handle(self._handler, error):
+                    continue
+                return
+            if self._shortest <= meta.num_frames / meta.sample_rate <= self._longest:
+                yield sample
