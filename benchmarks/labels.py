@@ -5,7 +5,7 @@ the decoding of a clip.
 
 The samples are spread evenly over the rows, so that look-ups touch the whole table. Memory is each
 process's peak resident size, less that of the same run without join(). It needs Linux.
-`--against` also times the look-up of another built checkout, such as the last release's.
+`--against` also times another built checkout, such as the last release's.
 """
 
 import argparse
@@ -107,9 +107,8 @@ def in_new_process(folder, *arguments, checkout=None):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-def look_up_seconds(folder, checkout):
-    plain = in_new_process(folder, "none", checkout=checkout)
-    return in_new_process(folder, "none", "join", checkout=checkout)["sample"] - plain["sample"]
+def without_and_with_join(folder, how, checkout=None):
+    return [in_new_process(folder, how, *joins, checkout=checkout) for joins in ([], ["join"])]
 
 
 def main():
@@ -127,7 +126,7 @@ def main():
         folder = Path(temporary)
         write_corpus(folder, args.rows, args.samples)
         peer = in_new_process(folder, "dict")
-        plain, first = in_new_process(folder, "none"), in_new_process(folder, "none", "join")
+        plain, first = without_and_with_join(folder, "none")
         table = sum(path.stat().st_size for path in folder.glob("index/*")) / 1e6
         print(f"{args.rows:,} rows, {(folder / 'labels.jsonl').stat().st_size / 1e6:,.0f} MB")
         print(f"a dict of them (scaled): {peer['megabytes'] * args.rows:,.0f} MB")
@@ -142,12 +141,14 @@ def main():
             f"{look_up / measure_decoding():.2f} times the decoding of a 3 s FLAC clip"
         )
         if args.against:
-            theirs = look_up_seconds(folder, args.against)
+            plain, first = without_and_with_join(folder, "none", args.against)
+            theirs = first["sample"] - plain["sample"]
             print(
-                f"{args.against}: {theirs * 1e6:.0f} CPU µs; ours takes {look_up / theirs:.2f} of it"
+                f"{args.against}: first join() {first['open']:.1f} CPU s; look-up "
+                f"{theirs * 1e6:.0f} CPU µs, and ours takes {look_up / theirs:.2f} of that"
             )
         for how in ("fork", "spawn"):
-            plain, joined = in_new_process(folder, how), in_new_process(folder, how, "join")
+            plain, joined = without_and_with_join(folder, how)
             print(
                 f"{how}: {joined['worker'] - plain['worker']:+.1f} MB in a worker; "
                 f"a later join() takes {joined['open']:.2f} CPU s"

@@ -22,7 +22,7 @@ _FILES = _words(
 )
 _RECORDINGS = ("recordingid",)
 _IDS = _words("key id uttid utteranceid utt sid segmentid cutid clipid audioid fileid sampleid")
-_LAST_RESORTS = _words("clip recording name utterance uid")
+_LAST_RESORTS = _words("clip clipname recording name utterance uid trackid songid soundid")
 NAMING = frozenset(_FILES + _RECORDINGS + _IDS + _LAST_RESORTS)
 WORDING = frozenset(
     _words(

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import LabelError
-from ..storage._redact import without_secrets
+from ..storage._redact import without_queries
 from ._columns import is_time, plain
 
 Roles: TypeAlias = tuple[tuple[str, str | None], ...]
@@ -31,9 +31,17 @@ _TIME = re.compile(
     r"(?:time|offset)?"
 )
 _PAIRS = (("start", "end"), ("start", "stop"), ("begin", "end"))
-_WHOLE_PAIRS = {"t0": "t1", "tmin": "tmax", "xmin": "xmax"}
+_WHOLE_PAIRS = {
+    "t0": "t1",
+    "ts": "te",
+    "st": "et",
+    "stime": "etime",
+    "tmin": "tmax",
+    "xmin": "xmax",
+}
+_BARE_UNITS = ("seconds", "secs", "sec", "ms", "milliseconds", "samples", "frames")
 _UNIT = re.compile(r"(.*?)(?:in)?(s|secs?|seconds|ms|msec|milliseconds|samples?|frames?)?")
-_CHANNEL_COLUMNS = ("channelselector", "channel", "channelid", "channelindex", "channelidx")
+_CHANNEL_COLUMNS = ("channelselector", "channel", "channelid", "channelindex", "channelidx", "chan")
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
 _CLOCK = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
 
@@ -126,7 +134,7 @@ class _Time(NamedTuple):
             number = math.nan
         if not 0 <= number < math.inf:
             raise LabelError(
-                f"its {self.column} is {without_secrets(repr(value))}, which is no time. Write a "
+                f"its {self.column} is {without_queries(repr(value))}, which is no time. Write a "
                 "number from 0 on, such as 1.25, or pass segments=False to keep it as a label."
             )
         return number / 1000 if self.unit == "ms" else number
@@ -143,12 +151,21 @@ class CutColumns(NamedTuple):
     kind: Kind
     channel: str | None
     fault: str = ""
+    is_channel_sure: bool = False
+    """The column is a `channel_selector`, or the user has named it, so it holds no mere label."""
 
     def cut(self, values: Mapping[str, Any]) -> Cut | None:
         """None if the row stands for its whole recording."""
         if not (self.start or self.channel or self.fault):
             return None
-        channels = _channels(values[self.channel]) if self.channel else None
+        value = values[self.channel] if self.channel else None
+        channels = _channels(value)
+        if self.is_channel_sure and channels is None and value not in (None, ""):
+            fault = (
+                f"its {self.channel} is {without_queries(repr(value))}, which is no channel. Write "
+                "a number from 0 on, or pass segments={'channel': None} to keep it as a label."
+            )
+            return Cut(0, fault=fault)
         try:
             if self.fault:
                 raise LabelError(self.fault)
@@ -162,7 +179,7 @@ class CutColumns(NamedTuple):
     def within(self, column: str) -> CutColumns:
         """SpeechBrain writes a file as {"file": ..., "start": ..., "stop": ...}, in samples."""
         start, stop = (_Time(column, "samples", key) for key in ("start", "stop"))
-        return CutColumns(start, stop, None, Kind.LIKELY, self.channel)
+        return self._replace(start=start, end=stop, duration=None, kind=Kind.LIKELY)
 
     def beginning(self, values: Mapping[str, Any]) -> Cut:
         """For a row with no offset among rows that have one: NeMo leaves out an offset of 0."""
@@ -239,7 +256,7 @@ def cut_columns(header: tuple[str, ...], roles: Roles, names_recording: bool) ->
     channel = found.get("channel", evident)
     if missing := [name for role, name in named.items() if name and not found[role]]:
         fault = f"it has no column {missing[0]!r}. Pass some of its columns as segments=: {header}."
-        return CutColumns(None, None, None, Kind.SURE, None, without_secrets(fault))
+        return CutColumns(None, None, None, Kind.SURE, None, without_queries(fault))
     if "start" in named:
         start, end, duration = (
             _Time(column, unit or _split_unit(column)[1]) if (column := found.get(role)) else None
@@ -252,7 +269,8 @@ def cut_columns(header: tuple[str, ...], roles: Roles, names_recording: bool) ->
     if start and length and start.in_samples != length.in_samples:
         fault = f"of its {start.column} and {length.column}, only one is in samples. {ADVICE}"
         return CutColumns(None, None, None, kind, None, fault)
-    return CutColumns(start, end, duration, kind, channel)
+    is_channel_sure = "channel" in named or plain(channel or "") == "channelselector"
+    return CutColumns(start, end, duration, kind, channel, is_channel_sure=is_channel_sure)
 
 
 def _split_unit(column: str) -> tuple[str, str]:
@@ -292,6 +310,9 @@ def _evident_times(
     count = first("num", "n")  # as in num_samples
     if start and count and count.in_samples and (kind is Kind.SURE or start.in_samples):
         duration = duration or (None if end else count)
+    if kind is Kind.SURE and not (end or duration):  # as in `offset,seconds`
+        lengths = (column for column in header if plain(column) in _BARE_UNITS)
+        duration = next((_Time(column, _split_unit(column)[1]) for column in lengths), None)
     if start and start.unit == "frames":
         kind = Kind.DOUBTFUL
     is_span = kind is Kind.SURE or end or duration  # A start alone says where a clip came from.

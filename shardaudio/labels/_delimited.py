@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ._cells import Cells, split_either, split_plain, split_quoted, split_words
-from ._columns import AnyCase, Unheaded, plain
+from ._columns import AnyCase, Unheaded, columns_of, is_audio_file, plain
 from ._json import Rows
-from ._layout import Layout, find_layout, name_columns
+from ._layout import Layout, differ_in_digits, find_layout, name_columns
 from ._numbers import Numbers
 from ._options import Reading
 from ._text import at_line
@@ -39,10 +39,34 @@ def read_lines(lines: Iterator[str], name: str, reading: Reading) -> Rows:
         tabbed = [line for line in ahead if "\t" in line and reading.delimiter is None]
         example = tabbed[0].split("\t")[0] if 2 * len(tabbed) > sum(map(bool, ahead)) else None
         columns = reading.columns or ("id", _kaldi_column(name))
-        return _read_pairs(itertools.chain(ahead, lines), blank + 1, columns, example)
-    data = itertools.chain(ahead[layout.start :], lines)
-    rows = _split(data, blank + layout.start + 1, layout, ahead[layout.start :])
-    return _read_table(rows, layout, blank, reading.columns)
+        rows = _read_pairs(itertools.chain(ahead, lines), blank + 1, columns, example)
+    else:
+        data = itertools.chain(ahead[layout.start :], lines)
+        cells = _split(data, blank + layout.start + 1, layout, ahead[layout.start :])
+        rows = _read_table(cells, layout, blank, reading.columns)
+    return (
+        rows if reading.delimiter else _refusing_broken_lines(rows, reading.on, layout is not None)
+    )
+
+
+def _refusing_broken_lines(rows: Rows, on: str | None, is_table: bool) -> Rows:
+    """The rest of a sentence can pass for a row, but hardly between two rows of one series."""
+    last_id, stray = "", None
+    for line, values in rows:
+        column = next(iter(values))
+        name = str(values[column])
+        if re.search(r"\d", name) or is_audio_file(name):
+            if stray and differ_in_digits(last_id, name) and column in columns_of(values, on).names:
+                raise at_line(
+                    stray,
+                    f"has no id like those of the rows {last_id!r} and {name!r} around it. If "
+                    "a text holds a line break, join its lines. If it is a row, pass the "
+                    "file's delimiter=.",
+                )
+            last_id, stray = name, None
+        elif " " in name or not is_table:
+            stray = stray or line
+        yield line, values
 
 
 def _kaldi_column(name: str) -> str:

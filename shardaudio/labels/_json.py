@@ -10,7 +10,7 @@ from typing import Any
 from .._limits import JSON_DEPTH
 from ..archive._text import parse_json
 from ..errors import SampleError
-from ..storage._redact import without_secrets
+from ..storage._redact import without_queries
 from ._columns import NAMING, columns_of, name_in, plain
 from ._text import MAX_ROW_CHARACTERS, at_line, too_long
 
@@ -130,7 +130,7 @@ def _row(scanner: _Scanner) -> tuple[int, dict[str, Any]]:
     if not isinstance(value, dict):
         raise at_line(
             line,
-            f"holds {without_secrets(json.dumps(value))[:30]} where a JSON object should stand. "
+            f"holds {without_queries(json.dumps(value))[:30]} where a JSON object should stand. "
             'Write rows such as {"path": "a.wav", "text": "..."}.',
         )
     return line, value

@@ -88,7 +88,7 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _differ_in_digits(one: str, other: str) -> bool:
+def differ_in_digits(one: str, other: str) -> bool:
     """As the ids of two rows do."""
     return one != other and re.sub(r"\d+", "0", one) == re.sub(r"\d+", "0", other)
 
@@ -158,8 +158,8 @@ def _is_row(cells: list[str], above: list[list[str]], below: list[list[str]]) ->
     return (
         any("\t" in cell or is_audio_file(cell) for row in (cells, *above) for cell in row)
         or bool(re.search(r"^[\d.,]+$|[|;]", cells[0]))
-        or any(_differ_in_digits(cells[0], row[0]) for row in (*above, *below))
-        or (len(above) > 1 and _differ_in_digits(above[-1][0], above[-2][0]))
+        or any(differ_in_digits(cells[0], row[0]) for row in (*above, *below))
+        or (len(above) > 1 and differ_in_digits(above[-1][0], above[-2][0]))
     )
 
 
@@ -186,7 +186,7 @@ def _below_title(rows: dict[int, list[str]]) -> int:
         if (
             _filled(cells) > 1
             or is_audio_file(cells[0])
-            or _differ_in_digits(cells[0], following[0])
+            or differ_in_digits(cells[0], following[0])
         ):
             return index
     return min(rows, default=0)

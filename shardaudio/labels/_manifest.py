@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from ..errors import LabelError
 from ..storage._access import Access
 from ..storage._checked import BadCopyError
-from ..storage._redact import redact, without_secrets
+from ..storage._redact import redact, without_queries
 from ..storage._urls import Urls, expand_urls
 from ._columns import columns_of, name_in
 from ._match import Match, find_matches
@@ -81,4 +81,4 @@ class Manifest:
         if column is None:
             columns = columns_of(row.values, self.reading.on).names
             column = next(column for column in columns if name_in(row.values[column]))
-        return f"{column} {without_secrets(redact(name_in(row.values[column])))!r}"
+        return f"{column} {without_queries(redact(name_in(row.values[column])))!r}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ._names import Name, parse_name
 from ._pairing import Pairing, base_name
 
 Narrow = Callable[[Name, list[Match]], list[Match]]
+_PACKED_ROW = re.compile(r"(.+)-\d{4}")
 
 
 def names_of_sample(key: str, fields: Sequence[str]) -> list[Name]:
@@ -134,6 +136,13 @@ class Matcher:
                 f"{start} Line {row.line:,} ({self._manifest.name_of(row)}) names other folders. "
                 "If it means this clip, pass match='name'"
             )
+        if numbered := _PACKED_ROW.fullmatch(name.parts[0]):
+            recording = name._replace(parts=(numbered[1], *name.parts[1:]))
+            if self._manifest.find(recording, base_name(shard), file):
+                return (
+                    f"{start} It seems to be one of the rows that pack has made of "
+                    f"{numbered[1]!r}. Take its row from sample['json'], with no join()"
+                )
         has_dots = any("." in field.removesuffix(".gz") for field in fields)
         return (
             f"{start} Rows have names such as {self._manifest.facts.example}. Choose another "

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ..errors import LabelError
-from ..storage._redact import without_secrets
+from ..storage._redact import without_queries
 from ._columns import name_in
 from ._match import Match
 
@@ -51,4 +51,4 @@ def _are_same(one: Any, other: Any) -> bool:
 
 
 def _shown(value: object) -> str:
-    return without_secrets(repr(value))[:60]
+    return without_queries(repr(value))[:60]

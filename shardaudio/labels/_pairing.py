@@ -26,11 +26,17 @@ def _words(url: str) -> frozenset[str]:
     return frozenset([*(folder + "/" for folder in folders), "/" + base, *words])
 
 
+def _letters(url: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[^\W\d_]+", _NO_COUNTERS.sub("", url.lower())))
+
+
 class Pairing:
     """By the number in the names, then by the words of the paths. Their order says nothing."""
 
     def __init__(self, files: Sequence[str], shards: Sequence[str]) -> None:
         self._words = [_words(file) for file in files]
+        self._letters = [_letters(file) for file in files]
+        self._kinds = set(self._letters)
         self._by_number: dict[str | None, list[int]] = defaultdict(list)
         for index, file in enumerate(files):
             self._by_number[_number(file)].append(index)
@@ -54,4 +60,9 @@ class Pairing:
         words = _words(shard)
         shared = [len(words & self._words[index]) for index in candidates]
         most = max(shared, default=0)
-        return candidates[shared.index(most)] if shared.count(most) == 1 else None
+        if shared.count(most) != 1:
+            return None
+        file, letters = candidates[shared.index(most)], _letters(shard)
+        # Its number gives de-0.tar the file en-0.csv, but its words speak for de-1.csv.
+        in_common = letters & self._letters[file]
+        return None if any(in_common < letters & kind for kind in self._kinds) else file

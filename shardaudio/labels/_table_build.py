@@ -15,7 +15,7 @@ from typing import Any
 
 from ..errors import LabelError
 from ..storage._access import Access
-from ..storage._redact import redact, without_secrets
+from ..storage._redact import redact, without_queries
 from ._columns import AnyCase, Columns, Unheaded, columns_of, name_in
 from ._match import RowName, cut_columns_of, is_plain, names_of
 from ._options import Reading
@@ -138,11 +138,11 @@ def _spellings(names: list[RowName], columns: Columns) -> Iterable[bytes]:
 
 def _example(row: Row, columns: Columns) -> str:
     named = ((column, name_in(row.values[column])) for column in columns.names)
-    return ", ".join(f"{column} {without_secrets(redact(name))!r}" for column, name in named)
+    return ", ".join(f"{column} {without_queries(redact(name))!r}" for column, name in named)
 
 
 def _no_column(row: Row, on: str | None) -> str:
-    columns = without_secrets(", ".join(map(repr, list(row.values)[:30])))
+    columns = without_queries(", ".join(map(repr, list(row.values)[:30])))
     if on is not None:
         return f"no row has a name in a column {on!r}. Pass one of its columns as on=: {columns}."
     return (

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from ..errors import LabelError
-from ..storage._redact import without_secrets
+from ..storage._redact import without_queries
 
 MAX_ROW_CHARACTERS = 16 << 20
 _PIECE_BYTES = 1 << 18
@@ -23,7 +23,7 @@ _IMPOSTORS = {
 
 
 def at_line(line: int, problem: str) -> LabelError:
-    return LabelError(f"line {line:,} {without_secrets(problem)}")
+    return LabelError(f"line {line:,} {without_queries(problem)}")
 
 
 def too_long(line: int) -> LabelError:

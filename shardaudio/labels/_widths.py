@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ..storage._redact import without_secrets
+from ..storage._redact import without_queries
 from ._columns import is_audio_file
 from ._text import at_line
 
@@ -54,7 +54,7 @@ class Widths:
         raise at_line(
             line,
             f"has {len(cells)} cell{'s' * (len(cells) > 1)} where the table has {width} columns: "
-            f"{without_secrets(separator.join(cells))[:80]!r}. {fix}. If the table is laid out "
+            f"{without_queries(separator.join(cells))[:80]!r}. {fix}. If the table is laid out "
             "otherwise, pass delimiter= and columns=.",
         )
 

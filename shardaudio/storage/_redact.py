@@ -37,8 +37,8 @@ _SIGNING_PARAMETER = re.compile(
 )
 # Those that are secrets themselves, without the look-alikes such as `author` and `keyword`.
 _SECRET_PARAMETER = re.compile(
-    r"[?&;](x-(amz|goog|oss)-[\w-]*|[\w-]*(signature|token|key|keyid|secret|credentials?)"
-    r"|sig|sign|auth|authorization|pass|passwd|password|pwd|policy|hmac|jwt)=",
+    r"[?&;~](x-(amz|goog|oss)-[\w-]*|[\w-]*(signature|token|key|keyid|secret|credentials?)"
+    r"|sig|sign|auth|authorization|pass|passwd|password|pwd|policy|hmac|jwt|expires)=",
     re.IGNORECASE,
 )
 
@@ -70,6 +70,11 @@ def without_secrets(text: str) -> str:
     if "://" not in text:
         return text
     return _SPACED_QUERY.sub(without_signature, _USER_INFO.sub("", text))
+
+
+def without_queries(text: str) -> str:
+    """For an error that quotes a user's data. It needs no query, and any may be a signature."""
+    return _SPACED_QUERY.sub(r"\1", _USER_INFO.sub("", text))
 
 
 def unsigned(url: str) -> str:

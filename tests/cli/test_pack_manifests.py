@@ -102,6 +102,12 @@ def test_a_packed_segment_takes_only_its_own_row_of_the_recording(pack, tmp_path
         list(dataset.join(write(tmp_path / "other.csv", b"\n".join(rows[:2]))))
 
 
+def test_join_says_where_the_rows_of_numbered_segments_are(pack, tmp_path):
+    pack("m.csv", "path,start,end\ntalk.wav,0,1\ntalk.wav,1,2")
+    with pytest.raises(sa.SampleError, match=r"talk-0000.*pack has made of 'talk'.*\['json'\]"):
+        list(sa.WebDataset(tmp_path / "out/a.tar").join(tmp_path / "m.csv"))
+
+
 def test_a_rows_password_and_signed_query_do_not_reach_the_shard(pack, tmp_path):
     with Server({"/a.wav": WAV}) as server:
         row = {
@@ -109,6 +115,8 @@ def test_a_rows_password_and_signed_query_do_not_reach_the_shard(pack, tmp_path)
             "noise": {"urls": ["s3://bucket/n.wav?X-Amz-Date=1&X-Amz-Signature=SECRET"]},
             "text": "From https://user:SECRET@example.com/a, is it? Yes.",
             "video": "https://example.com/watch?v=abc&keyword=x",
+            "akamai": "https://example.com/v?hdnts=exp=1~hmac=SECRET",
+            "nginx": "https://example.com/v?md5=SECRET&expires=1",
             "note": "pipe: a tube",
         }
         members = pack("m.jsonl", json.dumps(row))
@@ -117,6 +125,8 @@ def test_a_rows_password_and_signed_query_do_not_reach_the_shard(pack, tmp_path)
         "noise": {"urls": ["s3://bucket/n.wav"]},
         "text": "From https://example.com/a, is it? Yes.",
         "video": row["video"],
+        "akamai": "https://example.com/v",
+        "nginx": "https://example.com/v",
         "note": row["note"],
     }
     assert not any(b"SECRET" in data for data in files_in(tmp_path / "out").values())

@@ -97,7 +97,7 @@ def test_the_first_row_is_the_match(join, member, rows):
         ("1.flac", [{"id": 1, "path": "clips/0.wav"}], "ambiguous.*on="),
         *(
             ("1.flac", [{"id": 1, column: "0"}, {"id": 2, column: "1"}][:count], "ambiguous.*on=")
-            for column in ("name", "clip", "clip_id", "recording")
+            for column in ("name", "clip", "clip_id", "recording", "track_id", "clip_name")
             for count in (1, 2)
         ),
         ("1.flac", [{"id": 1, "clean": "0.wav", "noisy": "n/0.wav"}], "ambiguous.*on="),
@@ -287,6 +287,14 @@ def test_files_whose_names_do_not_pair_are_refused(tmp_path, names):
     ]
     with pytest.raises(sa.SampleError, match=r"'only1'.*not evident which .* like its shard"):
         list(sa.WebDataset(shards, shardshuffle=False).join(files))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_number_does_not_pair_a_shard_against_its_words(tmp_path, count):
+    shards = [shard(tmp_path / name, ["x.wav"]) for name in ("de-0.tar", "en-1.tar")[:count]]
+    files = [jsonl(tmp_path / name, [{"id": "x", "file of": name}]) for name in ("en-0", "de-1")]
+    with pytest.raises(sa.SampleError, match=r"de-0\.tar.* like it"):
+        next(iter(sa.WebDataset(shards, shardshuffle=False).join(files)))
 
 
 def test_files_that_are_not_one_per_shard_act_as_one(tmp_path):

@@ -198,6 +198,20 @@ def test_delimiter_and_columns_settle_a_layout(read, name, content, options):
     assert read(name, content, **options) == [{"id": "name", "text": "file name"}]
 
 
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("u1 a\nintro b\nu2 c\n", {"delimiter": " "}),
+        ("x7Qa a\nAbCd b\n9zzK c\n", {}),
+        ("u1.wav a\nintro.wav b\nu2.wav c\n", {}),
+        ("speaker,id,text\ns1,x,a\nnot known,y,b\ns2,z,c\n", {}),
+    ],
+)
+def test_a_first_cell_without_a_digit_may_be_a_row(read, content, options):
+    name = "a.csv" if "," in content else "text"
+    assert [row["text"] for row in read(name, content, **options)] == ["a", "b", "c"]
+
+
 def test_the_last_of_the_columns_between_spaces_takes_the_rest(read):
     rows = read(
         "a.stm", "rec  A 0.5 1 one, two\n", columns=["file", "channel", "start", "end", "text"]
@@ -215,6 +229,7 @@ SIGNED = "https://user:SECRET@example.com/my clip.wav?Expires=1&Signature=SECRET
         ("a.csv", f"path,text\n{'x' * 58} {SIGNED},one,two\n"),
         ("a.csv", f"path,{SIGNED}&,{SIGNED}&\na.wav,b,c\n"),
         ("a.csv", b"path\nhttps://user:\xe9SECRET@example.com/a.wav"),
+        ("a.csv", "path,text\nhttps://example.com/a.wav?t=SECRET,one,two\n"),
         ("a.json", f'["{SIGNED}"]'),
         ("a.json", f'{{"path": "{SIGNED}'),
         ("a.json", '{"path": "https://user:a"SECRET@example.com/a.wav"}'),
@@ -258,6 +273,8 @@ def test_a_large_object_of_rows_is_read_in_pieces(read):
         ("a.tsv", "id\ttext\nu1\tone\ntwo\n", "line 3 .*line break"),
         ("transcripts.txt", "u1\tone\nand two\nu2\tx\n", "line 2 .*line break"),
         ("a.txt", "a.wav|one\nand two\nb.wav|x\n", "line 2 .*line break"),
+        ("text", "u1 one\nand two\nthree\nu2 x\n", "line 2 .*'u1' and 'u2'.*line break"),
+        ("a.csv", "path,text\n1.wav,one\nand two, three\n2.wav,x\n", "line 3 .*line break"),
         ("segments", "a rec 0 1 left 2\n", "line 1 is no segment"),
         ("a.csv", "id,Text,text\na,b,c\n", "two columns 'text'"),
         ("a.jsonl", JSONL[:-9], "line 3 .* not valid JSON"),
