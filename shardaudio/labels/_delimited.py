@@ -44,9 +44,9 @@ def read_lines(lines: Iterator[str], name: str, reading: Reading) -> Rows:
         data = itertools.chain(ahead[layout.start :], lines)
         cells = _split(data, blank + layout.start + 1, layout, ahead[layout.start :])
         rows = _read_table(cells, layout, blank, reading.columns)
-    return (
-        rows if reading.delimiter else _refusing_broken_lines(rows, reading.on, layout is not None)
-    )
+    if reading.delimiter:
+        return rows
+    return _refusing_broken_lines(rows, reading.on, is_table=layout is not None)
 
 
 def _refusing_broken_lines(rows: Rows, on: str | None, is_table: bool) -> Rows:

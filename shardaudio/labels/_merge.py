@@ -35,6 +35,13 @@ def merge(earlier: dict[str, Any], match: Match) -> dict[str, Any]:
     return merged
 
 
+def merge_if_equal(earlier: dict[str, Any], row: dict[str, Any]) -> dict[str, Any] | None:
+    """As `merge`, where the columns that both rows have hold equal values. Otherwise None."""
+    if any(earlier[column] != row[column] for column in earlier.keys() & row.keys()):
+        return None
+    return type(row)(earlier | row | earlier)  # The earlier order, and its 1 rather than a 1.0.
+
+
 def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value)
 

@@ -14,7 +14,7 @@ from ..labels._cuts import NO_SEGMENTS, Cut
 from ..labels._manifest import Manifest
 from ..labels._match import Match, cut_columns_of
 from ..labels._matcher import Matcher, names_of_sample
-from ..labels._merge import merge
+from ..labels._merge import merge, merge_if_equal
 from ..labels._names import Name, parse_name
 from ..labels._options import ColumnsArgument, Reading, SegmentsArgument
 from ..labels._pairing import Pairing
@@ -91,10 +91,15 @@ class Join(Stage):
         return self._pairing[1]
 
     def _plain_row(self, sample: dict[str, Any], matcher: Matcher) -> dict[str, Any] | None:
-        """The usual case, at a third of the cost: a first join, and one row that cuts nothing."""
-        if self._many or type(sample) is not dict or "meta" in sample or "__key__" not in sample:
+        """The usual case, at a third of the cost: an uncut clip, and one row that cuts nothing."""
+        if self._many or type(sample) is not dict or "__key__" not in sample:
+            return None
+        earlier = sample.get("meta", {})
+        if type(earlier) is not dict or (earlier and cut_in(earlier)):
             return None
         row = matcher.plain_row(names_of_sample(str(sample["__key__"]), clip_fields(sample))[0])
+        if row and earlier:
+            row = merge_if_equal(earlier, row)
         return RowWithCut(row) if row and self._reading.segments else row
 
     def _join(
