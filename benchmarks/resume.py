@@ -23,7 +23,7 @@ import webdataset
 import shardaudio as sa
 from shardaudio.archive._keys import Naming
 from shardaudio.archive._reader import read_shard
-from shardaudio.runner._pipeline import Cursor
+from shardaudio.runner._pipeline_iterator import PipelineIterator
 from shardaudio.storage._open import open_url
 
 REPEATS = 10
@@ -84,11 +84,11 @@ def cost_of_ids_and_snapshots(urls: list[str], rounds: int) -> None:
 
 def without_snapshots(loader: sa.WebLoader) -> Iterator[Any]:
     """Until one is taken, the buffers also keep no note of what changes."""
-    batches, snapshot = iter(loader), Cursor.snapshot
+    batches, snapshot = iter(loader), PipelineIterator.get_state
     while True:
-        Cursor.snapshot = lambda *_: None
+        PipelineIterator.get_state = lambda *_, **__: None
         batch = next(batches)
-        Cursor.snapshot = snapshot
+        PipelineIterator.get_state = snapshot
         yield batch
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .audio._backend import backend as backend
     from .audio._clip import AudioMetaData as AudioMetaData
     from .autodecode import DecodingError as DecodingError
+    from .dataset._mix import mix as mix
     from .dataset._shards import Shards as Shards
     from .dataset._web_dataset import WebDataset as WebDataset
     from .decoding._audio import Audio as Audio
@@ -24,11 +25,9 @@ if TYPE_CHECKING:
     from .loader._trainer import TrainerMixin as TrainerMixin
     from .loader._web_loader import WebLoader as WebLoader
     from .pipeline import DataPipeline as DataPipeline
-    from .runner._mix import mix as mix
     from .shardlists import ResampledShards as ResampledShards
     from .shardlists import SimpleShardList as SimpleShardList
-    from .stages._flat_map import stateless as stateless
-    from .stages._random_map import random_map as random_map
+    from .stages._stateless import stateless as stateless
     from .tariterators import tarfile_to_samples as tarfile_to_samples
     from .writer import ShardWriter as ShardWriter
     from .writer import TarWriter as TarWriter
@@ -46,15 +45,13 @@ _NAMES_BY_MODULE = {
     ".compat": "FluidInterface FluidWrapper WebDataset WebLoader",
     ".errors": """AudioError LabelError RankError SampleError ShardAudioError ShardError
         ShardNotFoundError StateError StorageError TruncatedShardError""",
-    ".filters": """audio_batches batched decode detshuffle join rsample select_duration shuffle
-        unbatched xdecode""",
+    ".filters": "detshuffle shuffle unbatched xdecode",
     ".handlers": "warn_and_continue warn_and_stop",
     ".loader._trainer": "TrainerMixin",
     ".pipeline": "DataPipeline",
     ".decoding._audio": "Audio",
-    ".stages._flat_map": "stateless",
-    ".runner._mix": "mix",
-    ".stages._random_map": "random_map",
+    ".stages._stateless": "stateless",
+    ".dataset._mix": "mix",
     ".shardlists": "ResampledShards SimpleShardList shardspec",
     ".tariterators": "tarfile_samples tarfile_to_samples",
     ".writer": "ShardWriter TarWriter",
@@ -70,7 +67,11 @@ _SUBMODULES = """autodecode cache compat datapipes errors extradatasets filters 
     pytorch shardlists tariterators tenbin utils writer"""
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
-__all__ = sorted(_MODULE_OF)
+
+def _stages() -> dict[str, Any]:
+    from .dataset._fluent import STAGES
+
+    return STAGES
 
 
 def __getattr__(name: str) -> Any:
@@ -78,6 +79,10 @@ def __getattr__(name: str) -> Any:
         value = getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
     elif name in _SUBMODULES.split():
         value = importlib.import_module(f".{name}", __name__)
+    elif name == "__all__":
+        value = sorted([*_MODULE_OF, *_stages()])
+    elif not name.startswith("_") and name in _stages():
+        value = _stages()[name]
     else:
         raise AttributeError(f"module 'shardaudio' has no attribute {name!r}")
     globals()[name] = value
@@ -85,4 +90,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES.split()]
+    return [*__getattr__("__all__"), *_SUBMODULES.split()]

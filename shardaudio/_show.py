@@ -20,7 +20,7 @@ from .audio._encode import encode_audio, nearest_rate
 from .audio._probe import has_audio_extension, looks_like_audio, open_clip
 from .audio._render import Rendering
 from .decoding._clips import is_decoded, open_field
-from .decoding._segments import Segment, held
+from .decoding._segments import Segment, raw_members
 from .errors import SampleError, ShardAudioError
 from .storage._redact import redact
 
@@ -68,7 +68,7 @@ def _members(sample: Any, max_clips: int | None) -> Iterator[tuple[str, Any]]:
         if _is_batch(sample):
             yield from _batch_members(sample, max_clips)
         else:
-            members = held(sample).items()
+            members = raw_members(sample).items()
             yield from ((str(name), value) for name, value in members if name != "__local_path__")
     elif isinstance(sample, tuple | list) and not is_decoded(sample):
         yield from ((str(number), value) for number, value in enumerate(sample))
@@ -77,7 +77,7 @@ def _members(sample: Any, max_clips: int | None) -> Iterator[tuple[str, Any]]:
 
 
 def _is_batch(sample: Mapping[str, Any]) -> bool:
-    members = held(sample)
+    members = raw_members(sample)
     audio: Any = members.get("audio")
     lengths = members.get("lengths")
     return (

@@ -18,25 +18,34 @@ from ..decoding._clips import find_field, open_field, open_other_clips
 from ..decoding._errors import require_dict, undecodable, unsuitable
 from ..engine._ids import BatchId, Id
 from ..engine._random import draw_for
-from ..engine._stage import Context, Handler, Run, Stage
+from ..engine._scope import Handler, Scope
+from ..engine._stage import Context, StatefulStage
 from ..errors import AudioError, SampleError, ShardAudioError
 from ..stages._batched import recall_batches
-from ._buckets import ByDuration, InOrder
-from ._format import Format, WorkerFormats, count_skip, mismatch
-from ._prefetch import Ahead
+from ._buckets import BucketState, ByDuration, InOrder
+from ._format import Format, FormatState, WorkerFormats, mismatch
+from ._prefetch import Prefetcher
 from ._rows import OUTPUTS, Collator, Errors, Row
 
-DEFAULT_BUFFER_SIZE = 1000
 
+class AudioBatches(StatefulStage[FormatState]):
+    """Decode clips straight into zero-padded batches. It takes encoded or decoded samples.
 
-class AudioBatches(Stage):
-    """Yields `{"audio", "lengths", "sample_rate", "__key__"}`, and other members as lists.
+    A batch is a dict of `audio` (float32: [B, T] if `mono`, else [B, C, T]), `lengths`,
+    `sample_rate`, `__key__`, and a list for each other member, decoded.
 
-    `batch_size` alone keeps the order. `max_seconds` caps rows times the longest row, and groups
-    clips of like duration among `buffer_size` at a time; `batch_size` then caps the rows.
+    Args:
+        batch_size: Rows in a batch. Alone, it keeps the order. With `max_seconds` it is a cap.
+        max_seconds: Caps rows times the longest row, and groups clips of like duration.
+        sample_rate: Resample every clip to this rate.
+        mono: Average the channels.
+        crop_seconds: Take a random window of this length from a longer clip.
+        field: Which member is the clip, such as "flac;wav". By default, the only audio.
+        buffer_size: How many clips are sorted at a time for `max_seconds`.
+        drop_last: Drop a pass's last batch if it is not full.
+        threads: Decode a batch's rows in so many threads.
+        handler: Gets the error for a clip that does not decode or fit. The batch is filled up.
     """
-
-    remembers = is_adjustable = True
 
     def __init__(
         self,
@@ -47,7 +56,7 @@ class AudioBatches(Stage):
         mono: bool = False,
         crop_seconds: float | None = None,
         field: str | None = None,
-        buffer_size: int = DEFAULT_BUFFER_SIZE,
+        buffer_size: int = 1000,
         drop_last: bool = False,
         threads: int | None = None,
         handler: Handler = reraise_exception,
@@ -64,11 +73,10 @@ class AudioBatches(Stage):
         self._max_seconds = max_seconds
         self._field = field
         self._buffer_size = buffer_size
-        self._drop_last = self.drops_rest = drop_last
+        self.drop_last = drop_last
         self._threads = threads or 1
         self._handler = handler
         self._worker_formats = None if sample_rate and mono else WorkerFormats()
-        self.holds = max_seconds is not None
 
     def describe(self) -> str:
         rendering = self._rendering
@@ -80,20 +88,23 @@ class AudioBatches(Stage):
             "mono": rendering.mono,
             "crop_seconds": rendering.crop_seconds and float(rendering.crop_seconds),
             "field": self._field,
-            "drop_last": self._drop_last,
+            "drop_last": self.drop_last,
         }
         return f"audio_batches({', '.join(f'{k}={v}' for k, v in settings.items() if v)})"
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        run, memory = context.run, context.restore(lambda inputs: self._rows(inputs, context))
-        ahead = Ahead(source, lambda samples: self._open(samples, context), context)
-        batches = self._group(self._admit(ahead, context, counts=True), context)
+    def new_state(self) -> FormatState:
+        return FormatState() if self._max_seconds is None else BucketState(room=self._buffer_size)
+
+    def iterate(self, inputs: Iterator[Any], state: FormatState, context: Context) -> Iterator[Any]:
+        scope = context.scope
+        opened = Prefetcher(inputs, lambda samples: self._open(samples, context), context)
+        batches = self._group(self._admit(opened, context, counts=True), state, context)
         leaves_worker = not context.after and torch.utils.data.get_worker_info() is not None
         with self._collator(leaves_worker) as collator:
             for rows in batches:
-                in_hand = ((row.id, row) for row in rows)
-                fill = functools.partial(ahead.fill, batches.room(), in_hand)
-                result = _collate(collator, rows, run, fill)
+                in_work = ((row.id, row) for row in rows)
+                prefetch = functools.partial(opened.fill, batches.room(), in_work)
+                result = _collate(collator, rows, scope, prefetch)
                 if isinstance(result, dict):
                     rows.clear()  # The next rows can then take their memory.
                     yield result
@@ -102,54 +113,54 @@ class AudioBatches(Stage):
                 for row, error in zip(rows, result, strict=True):
                     if error is None:
                         sound.append(row)
-                    elif not run.handle(self._handler, error):
-                        memory.stop()
-                        memory.held.replace()
-                        memory.groups.replace()
-                        if sound and not self._drop_last:
-                            yield _collate(collator, sound, run)
+                    elif not scope.handle(self._handler, error):
+                        state.stop()
+                        for buffer in state.buffers().values():
+                            buffer.replace()
+                        if sound and not self.drop_last:
+                            yield _collate(collator, sound, scope)
                         return
                 batches.put_back(sound)
 
+    def as_held(self, inputs: Iterator[Any], context: Context) -> Iterator[Row]:
+        """These samples were counted when they first came."""
+        return self._admit(self._open(inputs, context), context, counts=False)
+
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
         def recall_rows(members: Sequence[Id]) -> Iterator[Row]:
-            return self._rows(context.recall_inputs(members), context)
+            return self.as_held(context.recall_inputs(members), context)
 
+        scope = context.scope
         with self._collator(leaves_worker=False) as collator:
-            for rows in recall_batches(context.run, ids, recall_rows):
-                id, result = context.run.current, _collate(collator, rows, context.run)
+            for rows in recall_batches(scope, ids, recall_rows):
+                batch_id = scope.current_id
+                result = _collate(collator, rows, scope)
                 if not isinstance(result, dict):
                     raise next(filter(None, result))  # They decoded when the state was saved.
-                context.run.current = id
+                scope.current_id = batch_id
                 yield result
 
     def _collator(self, leaves_worker: bool) -> contextlib.closing[Collator]:
         return contextlib.closing(Collator(self._rendering, self._threads, leaves_worker))
 
-    def _group(self, rows: Iterator[Row], context: Context) -> InOrder | ByDuration:
-        if self._max_seconds is None:
-            return InOrder(rows, self._batch_size or 1, self._drop_last)
-        return ByDuration(
-            rows,
-            lambda: self._max_frames(context.memory.notes["format"][0]),
-            self._batch_size,
-            self._buffer_size,
-            self._drop_last,
-            context.seeded_key("buckets"),
-            context.memory,
-        )
+    def _group(
+        self, rows: Iterator[Row], state: FormatState, context: Context
+    ) -> InOrder | ByDuration:
+        if not isinstance(state, BucketState):
+            return InOrder(rows, self._batch_size or 1, self.drop_last)
+        key = context.scope.key("buckets", shared_by=context.shared_by())
+        limits = self._max_frames, self._batch_size, self._buffer_size
+        return ByDuration(rows, *limits, self.drop_last, key, state)
 
-    def _max_frames(self, rate: int) -> int:
+    def _max_frames(self, row: Row) -> int:
+        """Of a batch that this row is in."""
+        rate = self._rendering.rate(row.clip.meta)
         return max(int((self._max_seconds or 0) * rate + 1e-6), 1)
 
-    def _rows(self, source: Iterator[Any], context: Context) -> Iterator[Row]:
-        """Of recalled samples, which were counted when they first came."""
-        return self._admit(self._open(source, context), context, counts=False)
-
-    def _open(self, source: Iterator[Any], context: Context) -> Iterator[Row | ShardAudioError]:
-        run, key = context.run, context.key("crop")
-        for sample in source:
-            yield self._open_sample(sample, run.current, key)
+    def _open(self, inputs: Iterator[Any], context: Context) -> Iterator[Row | ShardAudioError]:
+        scope, key = context.scope, context.key("crop")
+        for sample in inputs:
+            yield self._open_sample(sample, scope.current_id, key)
 
     def _open_sample(self, sample: Any, id: Id, key: int) -> Row | ShardAudioError:
         require_dict(sample, "audio_batches")
@@ -186,29 +197,30 @@ class AudioBatches(Stage):
     def _admit(
         self, results: Iterable[Row | ShardAudioError], context: Context, counts: bool
     ) -> Iterator[Row]:
-        notes, suitable = context.memory.notes, set()
+        """The rows that fit the format. Errors go to the handler."""
+        state, suitable = self.state_of(context), set()
         for row in results:
             if not isinstance(row, Row):
-                if context.run.handle(self._handler, row):
+                if context.scope.handle(self._handler, row):
                     continue
-                context.memory.stop()
+                state.stop()
                 return
             stored = row.clip.meta.sample_rate, row.clip.meta.num_channels
-            if stored not in suitable and (error := self._check_format(row, notes)):
-                if not context.run.handle(self._handler, error):
-                    context.memory.stop()
+            if stored not in suitable and (error := self._check_format(row, state)):
+                if not context.scope.handle(self._handler, error):
+                    state.stop()
                     return
                 if counts:
-                    count_skip(notes, error)
+                    state.count_skip(error)
                 continue
             suitable.add(stored)
-            if counts and "kept" in notes:
-                notes["kept"] += 1
+            if counts and state.kept is not None:
+                state.kept += 1
             yield row
 
     def _check_length(self, row: Row) -> None:
         rate = self._rendering.rate(row.clip.meta)
-        if row.window.length > self._max_frames(rate):
+        if row.window.length > self._max_frames(row):
             raise unsuitable(
                 row.sample,
                 row.field,
@@ -217,12 +229,12 @@ class AudioBatches(Stage):
                 "select_duration().",
             )
 
-    def _check_format(self, row: Row, notes: dict[str, Any]) -> SampleError | None:
+    def _check_format(self, row: Row, state: FormatState) -> SampleError | None:
         """The first row that is admitted sets the rate and the channels."""
         own = Format(self._rendering.rate(row.clip.meta), self._rendering.channels(row.clip.meta))
-        if "format" not in notes:
-            notes.update(format=tuple(own), kept=0, skipped=0)
-        if own != (first := Format(*notes["format"])):
+        if state.format is None:
+            state.format, state.kept = (own.rate, own.channels), 0
+        if own != (first := Format(*state.format)):
             return mismatch(row, own, first, "earlier clips")
         if self._worker_formats is not None:
             self._worker_formats.agree(row, own)
@@ -230,15 +242,15 @@ class AudioBatches(Stage):
 
 
 def _collate(
-    collator: Collator, rows: list[Row], run: Run, meanwhile: Callable[[], None] = lambda: None
+    collator: Collator, rows: list[Row], scope: Scope, meanwhile: Callable[[], None] = lambda: None
 ) -> dict[str, Any] | Errors:
     """It also gives the batch its id, and counts it."""
-    began, sums = time.perf_counter(), run.scope.tally.sums
+    began, sums = time.perf_counter(), scope.stats.sums
     read_before = sums["reading"]
     result = collator.collate(rows, meanwhile)
     sums["decoding"] += time.perf_counter() - began - (sums["reading"] - read_before)
     if isinstance(result, dict):
-        run.current = BatchId([row.id for row in rows])
+        scope.current_id = BatchId([row.id for row in rows])
         lengths, rate = [row.window.length for row in rows], result["sample_rate"]
         sums["batched_seconds"] += sum(lengths) / rate
         sums["padded_seconds"] += (max(lengths) * len(rows) - sum(lengths)) / rate

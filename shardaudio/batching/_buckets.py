@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from ..engine._random import draw_below
-from ..engine._stage_state import Memory
+from ..engine._stage_state import Buffer, GroupBuffer
+from ._format import FormatState
 from ._rows import Row
 
 
@@ -48,6 +50,18 @@ def cut(lengths: Sequence[int], max_frames: int, max_rows: int | None) -> tuple[
     return full, range(start, len(lengths))
 
 
+@dataclass
+class BucketState(FormatState):
+    held: Buffer = field(default_factory=Buffer)
+    """Rows that wait for the next round of sorting."""
+    groups: GroupBuffer = field(default_factory=GroupBuffer)
+    """The batches of this round that have not left yet."""
+    room: int = 0
+    """How many more rows may be taken in."""
+    rounds: int = 0
+    draws: int = 0
+
+
 class ByDuration(Iterator[list[Row]]):
     """Sorts `buffer_size` rows at a time, cuts them into batches, and yields those shuffled.
 
@@ -57,60 +71,60 @@ class ByDuration(Iterator[list[Row]]):
     def __init__(
         self,
         rows: Iterator[Row],
-        max_frames: Callable[[], int],
+        max_frames: Callable[[Row], int],
         batch_size: int | None,
         buffer_size: int,
         drop_last: bool,
         key: int,
-        memory: Memory,
+        state: BucketState,
     ) -> None:
-        """`max_frames` is asked once there is a row, since only a clip can tell the rate."""
+        """`max_frames` takes a row, since only a clip can tell the rate."""
         self._rows = rows
         self._max_frames = max_frames
         self._batch_size = batch_size
         self._buffer_size = buffer_size
         self._drop_last = drop_last
         self._key = key
-        self._pool, self._ready, self._notes = memory.held, memory.groups, memory.notes
-        self._notes.update({"room": buffer_size, "rounds": 0, "draws": 0} | self._notes)
+        self._state, self._pool, self._ready = state, state.held, state.groups
 
     def room(self) -> int:
-        return int(self._notes["room"])
+        return self._state.room
 
     def put_back(self, rows: list[Row]) -> None:
         for row in rows:
             self._pool.add(row.id, row)
-        self._notes["room"] -= len(rows)
+        self._state.room -= len(rows)
 
     def __next__(self) -> list[Row]:
-        notes, is_drained = self._notes, self._fill()
+        is_drained = self._fill()
         while not self._ready:
             if self._pool:
                 self._plan(is_drained)
             if not self._ready:
                 if is_drained:
                     raise StopIteration
-                notes["room"] = self._buffer_size  # The buffer is smaller than one batch.
+                self._state.room = self._buffer_size  # The buffer is smaller than one batch.
                 is_drained = self._fill()
         batch: list[Row] = self._ready.take()[1]
-        notes["room"] += len(batch)
+        self._state.room += len(batch)
         return batch
 
     def _fill(self) -> bool:
         """Returns whether the rows have run out."""
-        room: int = self._notes["room"]
+        room = self._state.room
         for row in itertools.islice(self._rows, max(room, 0)):
             self._pool.add(row.id, row)
             room -= 1
-        self._notes["room"] = room
+        self._state.room = room
         return room > 0
 
     def _plan(self, is_drained: bool) -> None:
         # The rest waits for the next round. That one cuts from the other end, so it leaves then.
-        is_reversed = self._notes["rounds"] % 2 == 0
-        self._notes["rounds"] += 1
+        is_reversed = self._state.rounds % 2 == 0
+        self._state.rounds += 1
         rows = sorted(self._pool.values, key=lambda row: row.window.length, reverse=is_reversed)
-        cuts, rest = cut([row.window.length for row in rows], self._max_frames(), self._batch_size)
+        lengths = [row.window.length for row in rows]
+        cuts, rest = cut(lengths, self._max_frames(rows[0]), self._batch_size)
         if is_drained and rest and not self._drop_last:
             cuts, rest = [*cuts, rest], rest[:0]
         batches = [rows[batch.start : batch.stop] for batch in self._shuffled(cuts)]
@@ -118,9 +132,9 @@ class ByDuration(Iterator[list[Row]]):
         self._pool.replace((rows[index].id, rows[index]) for index in rest)
 
     def _shuffled(self, cuts: list[range]) -> list[range]:
-        """All at once, since batches that leave from the end change little in a snapshot."""
+        """All at once, since batches that leave from the end change little in a state."""
         for last in reversed(range(len(cuts))):
-            index = draw_below(self._key, self._notes["draws"], last + 1)
+            index = draw_below(self._key, self._state.draws, last + 1)
             cuts[index], cuts[last] = cuts[last], cuts[index]
-            self._notes["draws"] += 1
+            self._state.draws += 1
         return cuts

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch.utils.data
 
 from ..decoding._errors import unsuitable
 from ..engine._epoch import SharedNumbers
 from ..engine._random import make_key
+from ..engine._stage_state import StageState
 from ..errors import SampleError
 from ._rows import Row
 
@@ -34,19 +36,28 @@ def mismatch(row: Row, own: Format, theirs: Format, others: str) -> SampleError:
     return unsuitable(row.sample, row.field, problem)
 
 
-def count_skip(notes: dict[str, Any], error: SampleError) -> None:
-    """The first clip sets the format. If that clip is the odd one, most others would be lost."""
-    if "kept" not in notes:  # A state that lacks the counts cannot tell which is the odd one.
-        return
-    notes["skipped"] += 1
-    if notes["skipped"] > notes["kept"]:
-        raise SampleError(
-            f"{error.args[0]} A handler cannot skip this: {notes['skipped']:,} clips were left out "
-            f"for their format, and only {notes['kept']:,} kept. To keep one format alone, filter "
-            "with select().",
-            url=error.url,
-            member=error.member,
-        )
+@dataclass
+class FormatState(StageState):
+    """The first clip of a pass sets the format."""
+
+    format: tuple[int, int] | None = None
+    kept: int | None = None
+    """Clips of that format. A state of version 1 did not count them."""
+    skipped: int = 0
+
+    def count_skip(self, error: SampleError) -> None:
+        """If the first clip is the odd one, most others would be lost."""
+        if self.kept is None:
+            return
+        self.skipped += 1
+        if self.skipped > self.kept:
+            raise SampleError(
+                f"{error.args[0]} A handler cannot skip this: {self.skipped:,} clips were left out "
+                f"for their format, and only {self.kept:,} kept. To keep one format alone, filter "
+                "with select().",
+                url=error.url,
+                member=error.member,
+            )
 
 
 class WorkerFormats(SharedNumbers):

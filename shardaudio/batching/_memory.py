@@ -19,11 +19,11 @@ from ..audio._clip import Samples
 Shape = tuple[int, int, int]
 _Storage: Any = torch.UntypedStorage  # for what torch.multiprocessing itself calls
 _SPARE_BLOCKS = 2
-_MOST_SEGMENTS = 8
+_MOST_FILES = 8
 _MOST_LENT = 16  # Each holds a file descriptor, and a wrapper around us may keep many batches.
 
 
-class Buffers:
+class BatchMemory:
     def __init__(self) -> None:
         self._spare: deque[Samples] = deque(maxlen=_SPARE_BLOCKS)
 
@@ -41,20 +41,20 @@ class Buffers:
         return torch.from_numpy(token), array
 
 
-class SharedBuffers(Buffers):
+class SharedBatchMemory(BatchMemory):
     """For batches that leave a worker, which torch would otherwise copy into shared memory."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._segments: deque[_Segment] = deque(maxlen=_MOST_SEGMENTS)
+        self._memory_files: deque[_MemoryFile] = deque(maxlen=_MOST_FILES)
         self._lent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._has_segments = sys.platform == "linux" and hasattr(os, "memfd_create")
+        self._has_memory_files = sys.platform == "linux" and hasattr(os, "memfd_create")
 
     def take(self, shape: Shape) -> tuple[torch.Tensor, Samples]:
         size = math.prod(shape)
         if not size or len(self._lent) >= _MOST_LENT:
             return super().take(shape)
-        storage, array = self._lend(size) if self._has_segments else (None, None)
+        storage, array = self._lend(size) if self._has_memory_files else (None, None)
         if storage is None:
             storage = _Storage._new_shared(4 * size)
         self._lent.add(storage)
@@ -63,16 +63,16 @@ class SharedBuffers(Buffers):
 
     def _lend(self, size: int) -> tuple[torch.UntypedStorage, Samples] | tuple[None, None]:
         try:
-            segment = next((each for each in self._segments if each.is_free()), None)
-            if segment is None:
-                self._segments.append(segment := _Segment())
-            return segment.lend(size)
+            memory_file = next((each for each in self._memory_files if each.is_free()), None)
+            if memory_file is None:
+                self._memory_files.append(memory_file := _MemoryFile())
+            return memory_file.lend(size)
         except OSError:  # A sandbox may lack memfd, /proc or locks.
-            self._has_segments = False
+            self._has_memory_files = False
             return None, None
 
 
-class _Segment:
+class _MemoryFile:
     """A file in memory that stays mapped here. Each loan opens it anew, under a shared lock.
 
     Linux drops that lock when the loan's last descriptor and mapping are gone, wherever they went.

@@ -12,7 +12,7 @@ from ..engine._stage import Context
 T = TypeVar("T")
 
 
-class Ahead(Generic[T]):
+class Prefetcher(Generic[T]):
     """Gives the same values in the same order, whenever `fill` is called.
 
     `prepare` must have no effects, since what it makes may never be used.
@@ -20,36 +20,36 @@ class Ahead(Generic[T]):
 
     def __init__(
         self,
-        source: Iterator[object],
+        inputs: Iterator[object],
         prepare: Callable[[Iterator[object]], Iterator[T]],
         context: Context,
     ) -> None:
-        self._values = prepare(source)
+        self._values = prepare(inputs)
         self._context = context
-        self._queue = queue = context.memory.ahead
+        self._queue = queue = context.state.ahead
         found = context.recall(queue.ids, prepare)
-        queue.replace(found[id] for id in queue.ids if id in found)
+        queue.refill(found)
 
-    def fill(self, count: int, in_hand: Iterable[tuple[Id, T]]) -> None:
+    def fill(self, count: int, in_work: Iterable[tuple[Id, T]]) -> None:
         """An earlier stage's error is raised at once, since a later state would lack its input.
 
-        The inputs `in_hand` then give no output, so they return to the state.
+        The inputs `in_work` then give no output, so they return to the state.
         """
         context, queue = self._context, self._queue
-        if not context.may_read_ahead or context.memory.is_drained:
+        if not context.may_read_ahead or context.state.is_drained:
             return
         try:
             for value in itertools.islice(self._values, max(count - len(queue), 0)):
-                queue.add(context.run.current, value)
+                queue.add(context.scope.current_id, value)
         except BaseException:
-            queue.replace([*in_hand, *zip(queue.ids, queue.values, strict=True)])
+            queue.replace([*in_work, *zip(queue.ids, queue.values, strict=True)])
             raise
 
     def __iter__(self) -> Iterator[T]:
-        queue, run = self._queue, self._context.run
+        queue, scope = self._queue, self._context.scope
         while True:
             while queue.ids:
-                run.current, value = queue.take_first()
+                scope.current_id, value = queue.take_first()
                 yield value
             for value in self._values:
                 yield value

@@ -15,9 +15,9 @@ from ..audio._render import Rendering, Window
 from ..decoding._clips import GZIP_MAGIC
 from ..decoding._decoder import Decoder
 from ..decoding._errors import DecodingError, undecodable
-from ..decoding._segments import held
+from ..decoding._segments import raw_members
 from ..engine._ids import Id
-from ._memory import Buffers, SharedBuffers
+from ._memory import BatchMemory, SharedBatchMemory
 
 OUTPUTS = frozenset(["audio", "lengths", "sample_rate"])
 _NOT_MEMBERS = ("__url__", "__local_path__")
@@ -40,7 +40,7 @@ class Collator:
     def __init__(self, rendering: Rendering, threads: int, in_shared_memory: bool) -> None:
         """`in_shared_memory` saves a worker from copying each batch there."""
         self._rendering = rendering
-        self._buffers = SharedBuffers() if in_shared_memory else Buffers()
+        self._memory = SharedBatchMemory() if in_shared_memory else BatchMemory()
         self._helpers = threads - 1
         self._pool = ThreadPoolExecutor(max(self._helpers, 1), "shardaudio")  # It starts on demand.
         self._decoder = Decoder([])
@@ -56,7 +56,7 @@ class Collator:
         If there are other threads, this one calls `meanwhile` before it joins them.
         """
         meta, lengths = rows[0].clip.meta, [row.window.length for row in rows]
-        audio, out = self._buffers.take((len(rows), self._rendering.channels(meta), max(lengths)))
+        audio, out = self._memory.take((len(rows), self._rendering.channels(meta), max(lengths)))
         errors: Errors = [None] * len(rows)
         # Each thread takes the longest rows left. Padding comes last, in small steps, so that the
         # threads end together.
@@ -106,7 +106,7 @@ class Collator:
         columns: dict[str, list[Any]] = {"__key__": [None] * len(rows)}
         errors = {}
         for index, row in enumerate(rows):
-            for field, value in held(row.sample).items():
+            for field, value in raw_members(row.sample).items():
                 if field == row.field or field in _NOT_MEMBERS:
                     continue
                 if field not in columns:

@@ -12,8 +12,7 @@ from webdataset import reraise_exception
 
 from ..archive._keys import METADATA_NAMES, Naming
 from ..archive._reader import whole_groups
-from ..engine._scope import enclosing_scope
-from ..engine._stage import Handler
+from ..engine._scope import Handler, enclosing_scope
 from ..reading._opener import open_shard
 from ..reading._shard_reader import locate
 from ..storage._address import Address

@@ -20,7 +20,7 @@ from ..decoding._decoder import Decoder, MemberHandler
 from ..decoding._errors import DecodingError
 from ..decoding._stems import Stems
 from ..engine._closures import portable
-from ..engine._stage import Handler
+from ..engine._scope import Handler
 
 _NAMING = Naming(skip_meta=None)
 

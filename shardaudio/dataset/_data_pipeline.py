@@ -1,183 +1,66 @@
-"""A list of stages, as a dataset."""
+"""`DataPipeline`: a list of stages, as a dataset."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, SupportsIndex, TypeVar
 
-import webdataset
-
 from ..engine._closures import PicklesClosures
-from ..engine._epoch import Choice, ChosenEpoch, NextEpoch
-from ..engine._lane import LaneFinder
-from ..engine._nesting import within
-from ..engine._random import plain_seed
-from ..engine._saved_ids import Snapshot
-from ..engine._scope import Scope, current_scope, enclosing_scope
-from ..engine._stats import Tally
-from ..resume._dataset_iterator import OutermostCursor
-from ..resume._reshard import Deal, OldLanes, cannot_redeal
-from ..runner._compile import plan
-from ..runner._pass import outline
-from ..runner._pipeline import Course, Cursor, redeal_passes
-from ..runner._shard_plan import is_listed
-from ..runner._source import Outline, Resumable
+from ..engine._epoch import ChosenEpoch
+from ..engine._scope import Scope, current_scope
+from ..resume._dataset_iterator import DatasetIterator
+from ..runner._pipeline import Pipeline
+from ..runner._pipeline_iterator import PipelineIterator
 from ..stages._foreign import name_of
-from ..stages._shard_lists import ResampledShards
-from ..stages._shuffle import Shuffle
-from ..stages._split import has_splitter, own_splitter
 
-Pipeline = TypeVar("Pipeline", bound="DataPipeline")
-_MOST_EMPTY_PASSES = 10_000
+Self = TypeVar("Self", bound="DataPipeline")
 
 
-def patience(lanes: int) -> int:
-    """Where shards are dealt anew each pass, one empty hand says little about the next."""
-    return 1 if lanes == 1 else min(16 * lanes, 256)
+class DataPipeline(Pipeline):
+    """An iterable dataset that is a source followed by stages, as in webdataset.
 
+    It is split among ranks and workers only where `split_by_node` or `split_by_worker` stands.
 
-class DataPipeline(webdataset.DataPipeline, PicklesClosures, Resumable):
-    """A source followed by stages, as in webdataset. It splits only where a splitter stands."""
-
-    _may_be_empty = False
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._given_seed: object = None
-        self._lanes = LaneFinder()
-        self._chosen_epoch = ChosenEpoch()
-        self._next_epoch = NextEpoch()
-        self._tally = Tally()
+    Args:
+        *args: The source, such as a `SimpleShardList`, and then the stages. A stage is one of ours,
+            one of webdataset's, or any function from an iterator to an iterator.
+    """
 
     def set_epoch(self, epoch: int) -> None:
-        """Fix the order and the crops of the next pass, in any loader's workers too."""
+        """Choose the order and the crops of the next pass, in any loader's workers too.
+
+        Args:
+            epoch: A number from 0 on. The same number gives the same pass again.
+        """
         self._chosen_epoch.set(epoch)
 
-    def compose(self: Pipeline, *args: Any) -> Pipeline:
-        """A copy with more stages. It follows this one's `set_epoch`, but not the reverse."""
-        longer: Pipeline = super().compose(*args)
+    def compose(self: Self, *args: Any) -> Self:
+        """Add stages to a copy of the pipeline.
+
+        Args:
+            *args: The stages. Wrap a generator in `stateless` where that is true of it, or else
+                a resume has to replay the epoch.
+
+        Returns:
+            The copy. It follows this pipeline's `set_epoch`, but not the reverse.
+        """
+        longer: Self = super().compose(*args)
         longer._chosen_epoch = ChosenEpoch(self._chosen_epoch)
         longer._next_epoch = self._next_epoch.derived(" ".join(map(name_of, args)))
         return longer
 
-    @property
-    def stats(self) -> dict[str, Any]:
-        """What has been read, skipped and decoded since `iter()`, and where the time went."""
-        return self._tally.summary()
+    def with_length(self: Self, n: int, silent: bool = False) -> Self:
+        """Set what `len()` says. It does not change what an epoch holds.
 
-    def __iter__(self) -> Iterator[Any]:
-        if type(self).iterator is not DataPipeline.iterator:
-            values: Iterator[Any] = super().__iter__()
-            return values
-        return self._cursor(has_limit=True)
+        Args:
+            n: The length.
+            silent: Leave out the warning that says so.
 
-    def iterator(self) -> Iterator[Any]:
-        return self._cursor(has_limit=False)
-
-    def iterator1(self) -> Iterator[Any]:
-        return Cursor(self, enclosing_scope(), Course(plan(self.pipeline, self.invoke), 1, None, 1))
-
-    def _cursor(self, has_limit: bool) -> Cursor:
-        enclosing = current_scope()
-        scope = self._in_epoch(enclosing or Scope(None, self._seed()))
-        self._tally, course = scope.tally, self._course(scope)
-        course = course if has_limit else course._replace(limit=None)
-        return (Cursor if enclosing else OutermostCursor)(self, scope, course)
-
-    def _in_epoch(self, scope: Scope) -> Scope:
-        """Follow `set_epoch` and count this pass, unless a loader of ours has done that."""
-        choice = self._choice()
-        if choice.time > scope.chosen_at:
-            scope = replace(scope, epoch=choice.epoch, deal=choice.epoch, chosen_at=choice.time)
-        elif scope.epoch is not None or not any(map(_has_seed, self._pipelines())):
-            return scope
-        lane = self._lanes.find(scope.in_group)
-        epoch = max(each._next_epoch.get(lane, choice) for each in self._pipelines())
-        further = epoch - choice.epoch if scope.version > 1 else 0
-        scope = replace(scope, further=scope.choose(f"further {choice.epoch}", further))
-        self._count_pass(scope)
-        return scope
-
-    def _count_pass(self, scope: Scope) -> None:
-        lane, choice = self._lanes.find(scope.in_group), self._choice()
-        for each in self._pipelines():
-            each._next_epoch.set(lane, choice, (scope.epoch or 0) + scope.further + 1)
-
-    def _pipelines(self) -> list[DataPipeline]:
-        """This one, and those that it reads from."""
-        return [each for each in within(self) if isinstance(each, DataPipeline)]
-
-    def _choice(self) -> Choice:
-        return max(each._chosen_epoch.get() for each in self._pipelines())
-
-    def _seed(self) -> int | None:
-        return None if self._given_seed is None else plain_seed(self._given_seed)
-
-    def _adapt(self, scope: Scope) -> Scope:
-        """Add to the scope of a pass what follows from this pipeline's splitters and seeds."""
-        scope.may_split |= any(stage is webdataset.split_by_node for stage in self.pipeline)
-        if scope.version == 1:
-            scope.split_later, choice = frozenset(), self._chosen_epoch.get()
-            scope.epoch = choice.epoch if scope.epoch is None and choice.time else scope.epoch
-            return scope
-        pipelines = self._pipelines()
-        seeds = [each._seed() for each in pipelines if is_listed(each.pipeline[0])]
-        is_seeded = bool(seeds) and None not in seeds
-        if is_seeded and scope.seed is None:
-            scope.seed = 0  # The stages around seeded datasets are not left to chance either.
-        scope.ranks_alike = is_seeded and not any(map(_differs_by_rank, pipelines))
-        return scope
-
-    def _course(self, scope: Scope) -> Course:
-        is_plain = type(self).iterator1 is DataPipeline.iterator1
-        stages = plan(self.pipeline, self.invoke) if is_plain else [self.iterator1]
-        limit = self.nsamples if self.repetitions != 1 and self.nsamples > 0 else None
-        return Course(stages, self.repetitions, limit, self._patience(scope))
-
-    def _patience(self, scope: Scope) -> int:
-        _, world_size, _, num_workers = self._lanes.find(scope.in_group)
-        shuffled = itertools.dropwhile(lambda stage: not isinstance(stage, Shuffle), self.pipeline)
-        # Any other source than a list of shards may deal anew as well.
-        may_deal = scope.version > 1 and not is_listed(self.pipeline[0])
-        if world_size * num_workers == 1 or not (may_deal or any(map(own_splitter, shuffled))):
-            return 1
-        if self.repetitions <= _MOST_EMPTY_PASSES:
-            return _MOST_EMPTY_PASSES
-        return patience(world_size * num_workers)
-
-    def _is_resumable(self) -> bool:
-        kind = type(self)
-        return kind.__iter__ is DataPipeline.__iter__ and kind.iterator is DataPipeline.iterator
-
-    def _start(self, scope: Scope, saved: Snapshot) -> Cursor:
-        self._tally = scope.tally
-        return Cursor(self, scope, self._course(scope), saved)
-
-    def _redeal(self, scope: Scope, olds: OldLanes, deal: Deal) -> list[Snapshot]:
-        lane = self._lanes.find(scope.in_group)
-        if any(map(own_splitter, self.pipeline)) and lane[:2] != deal.lane[:2]:
-            raise cannot_redeal("the datasets differ in rank= or world_size=. Give them the same")
-        return redeal_passes(self, scope, self._course(scope), olds, deal)
-
-    def _outline(self) -> Outline:
-        course = self._course(Scope(None))
-        result = outline(course.stages)
-        if seed := self._seed():
-            result.stages.append((f"seed={seed}", False))
-        if course.passes != 1:
-            passes = "" if course.passes == sys.maxsize else course.passes
-            result.stages.append((f"repeat({passes})", False))
-        if course.limit:
-            result.stages.append((f"with_epoch({course.limit})", True))
-        return result
-
-    def with_length(self: Pipeline, n: int, silent: bool = False) -> Pipeline:
-        """Set what `len()` says. It does not change what an epoch holds."""
+        Returns:
+            This pipeline.
+        """
         if not silent:
             warnings.warn(
                 "with_length() sets only what len() says, not how many samples an epoch has. "
@@ -190,15 +73,37 @@ class DataPipeline(webdataset.DataPipeline, PicklesClosures, Resumable):
             self.__class__ = _sized(base)
         return self
 
+    @property
+    def stats(self) -> dict[str, Any]:
+        """What has been read, skipped and decoded since `iter()`, and where the time went.
 
-def _has_seed(pipeline: DataPipeline) -> bool:
-    seeds = [getattr(stage, "seed", None) for stage in pipeline.pipeline]
-    return any(seed is not None for seed in (pipeline._given_seed, *seeds))
+        The keys are listed in docs/training.md.
+        """
+        return self._stats.summary()
 
+    def __iter__(self) -> Iterator[Any]:
+        if type(self).iterator is not DataPipeline.iterator:  # A user's subclass has its own.
+            values: Iterator[Any] = super().__iter__()
+            return values
+        return self._iterate(obeys_with_epoch=True)
 
-def _differs_by_rank(pipeline: DataPipeline) -> bool:
-    stages = pipeline.pipeline
-    return isinstance(stages[0], ResampledShards) or has_splitter(stages, "rank")
+    def iterator(self) -> Iterator[Any]:
+        """Iterate all passes, without the limit that `with_epoch` sets."""
+        return self._iterate(obeys_with_epoch=False)
+
+    def _iterate(self, obeys_with_epoch: bool) -> PipelineIterator:
+        enclosing = current_scope()
+        scope = self._in_epoch(enclosing or Scope(None, self._seed()))
+        self._stats = scope.stats
+        repeat = self._repeat(scope)
+        if not obeys_with_epoch:
+            repeat = repeat._replace(max_values=None)
+        kind = PipelineIterator if enclosing else DatasetIterator
+        return kind(self, self._stages(), repeat, scope)
+
+    def _is_resumable(self) -> bool:
+        kind = type(self)
+        return kind.__iter__ is DataPipeline.__iter__ and kind.iterator is DataPipeline.iterator
 
 
 class _Sized(PicklesClosures):

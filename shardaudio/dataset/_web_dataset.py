@@ -11,7 +11,7 @@ from webdataset import reraise_exception, split_by_node, split_by_worker
 
 from ..archive._keys import KeyRule
 from ..engine._lane import LaneFinder
-from ..engine._stage import Handler
+from ..engine._scope import Handler
 from ..stages._read_corpus import ReadCorpus
 from ..stages._shard_lists import ResampledShards, SimpleShardList
 from ..stages._shuffle import DetShuffle, Shuffle

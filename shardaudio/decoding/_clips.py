@@ -16,7 +16,7 @@ from ..audio._probe import has_audio_extension, looks_like_audio, open_clip
 from ..audio._source import MemorySource
 from ..errors import AudioError
 from ._errors import DecodingError, undecodable, unsuitable
-from ._segments import Segment, held
+from ._segments import Segment, raw_members
 
 GZIP_MAGIC = b"\x1f\x8b"
 _MOST_CHANNELS = 64
@@ -39,7 +39,7 @@ def _is_named_as_audio(field: str) -> bool:
 
 
 def clip_fields(sample: Mapping[str, Any]) -> list[str]:
-    members = held(sample).items()
+    members = raw_members(sample).items()
     return [
         name
         for name, value in members
@@ -86,7 +86,7 @@ def find_field(sample: Mapping[str, Any], wanted: str | None) -> str:
 
 def open_other_clips(sample: Mapping[str, Any], field: str, encoded_only: bool) -> dict[str, Clip]:
     """The sample's audio members but `field`."""
-    members, clips = held(sample), {}
+    members, clips = raw_members(sample), {}
     for name in clip_fields(members):
         value = members[name]
         if name == field or value is None or isinstance(value, str):
@@ -103,7 +103,7 @@ def open_other_clips(sample: Mapping[str, Any], field: str, encoded_only: bool) 
 
 
 def open_field(sample: Mapping[str, Any], field: str) -> Clip:
-    value = held(sample)[field]
+    value = raw_members(sample)[field]
     try:
         if isinstance(value, _BYTES):
             data = value if type(value) is bytes else bytes(value)

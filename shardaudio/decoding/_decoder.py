@@ -13,7 +13,7 @@ from ..audio._render import Rendering
 from ._audio import Audio, decode_clip, torch_audio
 from ._by_extension import basichandlers, gzfilter, pre_handlers, refuse_pickle, trusting_handlers
 from ._errors import require_dict, undecodable
-from ._segments import Segment, as_sample, held
+from ._segments import Segment, as_sample, raw_members
 from ._stems import DECODING, Draw, Stems
 
 MemberHandler: TypeAlias = Callable[[str, bytes], Any]
@@ -83,7 +83,7 @@ class Decoder(autodecode.Decoder):
             DECODING.reset(token)
 
     def _decode_members(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        members = held(sample)
+        members = raw_members(sample)
         result = dict(members)
         for field, value in members.items():
             if not isinstance(value, bytes | Segment):

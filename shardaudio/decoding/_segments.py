@@ -1,8 +1,8 @@
 """A segment of a recording, and the sample that carries it without cutting it.
 
-The segments of a recording share its bytes. Our own stages look at a sample through `held`, and
-decode a segment straight from those. To everyone else the sample is a dict of bytes: the first look
-at the member makes it a file of just that segment.
+The segments of a recording share its bytes. Our own stages look at a sample through `raw_members`,
+and decode a segment straight from those. To everyone else the sample is a dict of bytes: the first
+look at the member makes it a file of just that segment.
 """
 
 from __future__ import annotations
@@ -120,12 +120,12 @@ class SegmentSample(dict[str, Any]):
         return SegmentSample if has_failed else dict, (members,)
 
 
-def held(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+def raw_members(sample: Mapping[str, Any]) -> Mapping[str, Any]:
     """The sample's members as they are held, with a `Segment` for one that is not yet cut."""
     return dict(dict.items(sample)) if isinstance(sample, SegmentSample) else sample
 
 
 def as_sample(members: dict[str, Any]) -> dict[str, Any]:
-    """The reverse of `held`."""
+    """The reverse of `raw_members`."""
     has_segment = any(isinstance(value, Segment) for value in members.values())
     return SegmentSample(members) if has_segment else members

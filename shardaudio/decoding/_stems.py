@@ -18,7 +18,7 @@ from ..audio._clip import AudioMetaData
 from ..audio._render import Rendering, Window
 from ._clips import clip_fields, open_field
 from ._errors import DecodingError
-from ._segments import Segment, held
+from ._segments import Segment, raw_members
 
 Draw = Callable[[], float]
 """Gives the number in [0, 1) that places a sample's crop."""
@@ -46,7 +46,7 @@ class Stems:
         return rendering.crop(meta, self._drawn, self._metas)
 
     def _read_headers(self) -> list[AudioMetaData]:
-        members = held(self._sample)
+        members = raw_members(self._sample)
         fields = [
             field
             for field in clip_fields(members)

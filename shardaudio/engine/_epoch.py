@@ -17,11 +17,22 @@ from ._lane import Lane
 _RANK_SLOTS, _WORKER_SLOTS = 8, 32
 
 
-class Choice(NamedTuple):
-    """A call of `set_epoch`. Of several, the latest holds. `Choice()` stands for none."""
+class EpochChoice(NamedTuple):
+    """A call of `set_epoch`. Of several, the latest holds. `EpochChoice()` stands for none."""
 
     time: int = 0
     epoch: int = 0
+
+
+class CountsEpochs:
+    """A stage that counts its own starts, where no loader or `set_epoch` tells it the epoch."""
+
+    @property
+    def _times_started(self) -> int:
+        raise NotImplementedError
+
+    def _count_from(self, times_started: int) -> None:
+        raise NotImplementedError
 
 
 class Clock:
@@ -65,8 +76,8 @@ class ChosenEpoch(SharedNumbers):
         super().__setstate__(state)
         Clock.latest = max(Clock.latest, self.numbers[0])
 
-    def get(self) -> Choice:
-        return max(Choice(*each.numbers) for each in (*self._origins, self))
+    def get(self) -> EpochChoice:
+        return max(EpochChoice(*each.numbers) for each in (*self._origins, self))
 
     def set(self, epoch: int) -> None:
         if operator.index(epoch) < 0:
@@ -95,14 +106,14 @@ class NextEpoch(SharedNumbers):
             self._derived[stages] = NextEpoch()
         return self._derived[stages]
 
-    def get(self, lane: Lane, choice: Choice) -> int:
+    def get(self, lane: Lane, choice: EpochChoice) -> int:
         since, epoch = self.numbers[_slot(lane)]
         return int(max(epoch, choice.epoch)) if since >= choice.time else choice.epoch
 
-    def set(self, lane: Lane, choice: Choice, epoch: int) -> None:
+    def set(self, lane: Lane, choice: EpochChoice, epoch: int) -> None:
         self.numbers[_slot(lane)] = choice.time, epoch
 
-    def set_for_rank(self, lane: Lane, choice: Choice, epoch: int) -> None:
+    def set_for_rank(self, lane: Lane, choice: EpochChoice, epoch: int) -> None:
         for worker in range(_WORKER_SLOTS):
             self.set(lane._replace(worker=worker), choice, epoch)
 

@@ -41,7 +41,7 @@ class InnerId(NamedTuple):
     inner: Id
 
 
-class ParcelId(NamedTuple):
+class DeliveredId(NamedTuple):
     """Of a batch that has left its worker."""
 
     number: int
@@ -54,7 +54,7 @@ def count_samples(id: Id) -> int:
         return count_samples(id.inner)
     if kind is BatchId:
         return sum(map(count_samples, id))
-    samples: int = id.samples if kind is ParcelId else 1
+    samples: int = id.samples if kind is DeliveredId else 1
     return samples
 
 

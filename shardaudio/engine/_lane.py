@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 from webdataset.utils import pytorch_worker_info
 
 Rank = tuple[int, int]
 """A rank and the world size."""
+Level = Literal["rank", "worker"]
+"""What a splitter divides among."""
 
 
 class Lane(NamedTuple):

@@ -1,8 +1,13 @@
-"""Snapshots: trees of dicts, lists and numbers that say where a pipeline stands.
+"""The lists of ids in a state, which make up nearly all of it.
 
-A worker sends one with each batch. Buffers make up nearly all of it and change little, so a list
-of ids may come as a patch against the previous snapshot. In a saved state such a list is packed,
-so that a lane which takes a share of other lanes' ids need unpack only that share.
+A worker sends its state with each batch. Buffers change little from one batch to the next, so a
+list has three forms:
+
+    whole     {"<ids>": [...]}                      the first time, and now and then
+    a patch   {"<patch>": (length, places, ids)}    what has changed since the last time
+    packed    {"count": 3, "ids": "eJy..."}         compressed, in a state that a user holds
+
+A lane that takes a share of other lanes' ids need unpack only the lists that its share lies in.
 """
 
 from __future__ import annotations
@@ -11,94 +16,103 @@ import base64
 import json
 import operator
 import zlib
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypedDict
 
 import orjson
 
 from ._ids import Id, from_json
 
-Snapshot: TypeAlias = Any
-Packed: TypeAlias = dict[str, Any]
-
-VERSION = 2
-"""Of saved states."""
-
 _WHOLE, _PATCH, _ITEMS = "<ids>", "<patch>", "<items>"
+
+SavedIds: TypeAlias = Mapping[str, Any]
+"""A list of ids, in any of the three forms."""
+
+
+class PackedIds(TypedDict):
+    count: int
+    ids: str
+
 
 as_text = json.JSONEncoder(
     separators=(",", ":"), check_circular=False, default=operator.index
 ).encode
 
 
-def for_sending(snapshot: Snapshot) -> bytes:
+def for_sending(state: object) -> bytes:
     """JSON. This runs for each batch, and orjson takes a third of the time of json or pickle."""
     try:
-        return orjson.dumps(snapshot, default=tuple)
+        return orjson.dumps(state, default=tuple)
     except orjson.JSONEncodeError:  # An integer of NumPy's, or one beyond 64 bits.
-        return as_text(snapshot).encode()
+        return as_text(state).encode()
 
 
-def whole(ids: list[Id]) -> Snapshot:
+def whole(ids: list[Id]) -> SavedIds:
     return {_WHOLE: ids.copy()}
 
 
-def patch(ids: list[Id], changed: set[int]) -> Snapshot:
+def patch(ids: list[Id], changed: set[int]) -> SavedIds:
     places = [index for index in changed if index < len(ids)]
     return {_PATCH: (len(ids), places, [ids[index] for index in places])}
 
 
-def changed_items(items: list[tuple[int, Snapshot]]) -> Snapshot:
-    """A patch to a list of snapshots, of which the others are as they were."""
+def changed_items(items: list[tuple[int, Any]]) -> Any:
+    """Stands in a patch for a list of states, of which only these have changed."""
     return {_ITEMS: items}
 
 
 class Deferred:
-    """A part that costs something to work out, so that it is left until a state is asked for."""
+    """A part of a state that costs something to work out, so that it is left until it is saved."""
 
     __slots__ = ()
 
-    def resolve(self) -> Snapshot:
+    def resolve(self) -> Any:
         raise NotImplementedError
 
 
-def merge(old: Snapshot, new: Snapshot) -> Snapshot:
-    """`new` with its patches applied to `old`, which is used up."""
+def apply_patches(old: Any, new: Any) -> Any:
+    """The state `new`, with its patches filled in from the state `old`, which is used up."""
     kind = type(new)
     if kind is dict and _WHOLE in new:
         return new
     if kind is dict and _PATCH in new:
-        ids, (length, places, changes) = old[_WHOLE], new[_PATCH]
+        ids = old[_WHOLE]
+        length, places, changes = new[_PATCH]
         ids[length:] = [None] * (length - len(ids))
-        for index, id in zip(places, changes, strict=True):
-            ids[index] = id
+        for index, changed_id in zip(places, changes, strict=True):
+            ids[index] = changed_id
         return old
     if kind is dict and _ITEMS in new:
         for index, item in new[_ITEMS]:
-            old[index] = merge(old[index], item)
+            old[index] = apply_patches(old[index], item)
         return old
     if kind is dict and type(old) is dict:
-        return {name: merge(old.get(name), value) for name, value in new.items()}
+        return {name: apply_patches(old.get(name), value) for name, value in new.items()}
     if kind is list and type(old) is list:
-        return [*map(merge, old, new), *new[len(old) :]]
+        return [*map(apply_patches, old, new), *new[len(old) :]]
     return new
 
 
-def to_json(snapshot: Snapshot) -> Any:
-    if isinstance(snapshot, Deferred):
-        return to_json(snapshot.resolve())
-    if isinstance(snapshot, dict) and _WHOLE in snapshot:
-        return pack(snapshot[_WHOLE])
-    if isinstance(snapshot, dict):
-        return {name: to_json(value) for name, value in snapshot.items()}
-    return list(map(to_json, snapshot)) if isinstance(snapshot, list | tuple) else snapshot
+def to_json(state: Any) -> Any:
+    """A copy of a state without patches, in which each list of ids is packed."""
+    if isinstance(state, Deferred):
+        return to_json(state.resolve())
+    if isinstance(state, dict) and _WHOLE in state:
+        return pack(state[_WHOLE])
+    if isinstance(state, dict):
+        return {name: to_json(value) for name, value in state.items()}
+    if isinstance(state, list | tuple):
+        return [to_json(item) for item in state]
+    return state
 
 
-def pack(ids: list[Id]) -> Packed:
+def pack(ids: list[Id]) -> PackedIds:
     text = as_text(ids).encode()
     return {"count": len(ids), "ids": base64.b64encode(zlib.compress(text, 1)).decode()}
 
 
-def unpack(packed: Packed | None) -> list[Id]:
+def unpack(packed: SavedIds | None) -> list[Id]:
     if not packed:
         return []
-    return list(map(from_json, json.loads(zlib.decompress(base64.b64decode(packed["ids"])))))
+    text = zlib.decompress(base64.b64decode(packed["ids"]))
+    return [from_json(each) for each in json.loads(text)]

@@ -1,74 +1,89 @@
-"""What our own stages are, and what they know of the pipeline around them.
+"""What a stage is, and what it knows of the pipeline around it.
 
 Values flow between stages bare, as in webdataset. A value's id travels beside it, in
-`Run.current`, so a user's function may return anything. A stage that maps one input to at most one
-output leaves the id alone, and has no state. One that holds values reads the id after each pull,
-sets it before each yield, and keeps its state in its `Memory`.
+`Scope.current_id`, so a user's function may return anything.
 
-On resume, held values are *recalled*: made again from their ids, by the stages before.
+A state never holds values, only their ids. On resume those values are *recalled*: the stages before
+make them again from the ids.
+
+    Stage           maps each input to at most one output, and leaves the id alone
+    StatefulStage   counts or holds values, and keeps all that in a `StageState`
+    FlatMap         gives any number of outputs for each input (stages/_flat_map.py)
 """
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import webdataset
 
-from ..resume._reshard import Deal
 from ._ids import Id
-from ._lane import Lane, LaneFinder
-from ._saved_ids import Snapshot, pack
-from ._scope import Scope, enclosing_scope
-from ._stage_state import Memory
+from ._lane import LaneFinder, Level
+from ._scope import Scope, SharedBy, enclosing_scope
+from ._stage_state import StageState
 
-Handler: TypeAlias = Callable[[Exception], bool | None]
-"""Raises, or returns True to skip what failed, or False to stop."""
+State = TypeVar("State", bound=StageState)
 Recall: TypeAlias = Callable[[Sequence[Id]], Iterator[Any]]
-"""Takes sorted ids and yields their values in that order, setting `Run.current` as a stage does."""
-_Prepare: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]
-
-
-@dataclass
-class Run:
-    """One pass of one pipeline in one lane."""
-
-    scope: Scope
-    lane: Lane
-    current: Id = 0
-
-    def handle(self, handler: Handler, error: Exception) -> bool:
-        return self.scope.handle(handler, error)
-
-    def feed(self, pairs: Iterable[tuple[Id, Any]]) -> Iterator[Any]:
-        for self.current, value in pairs:
-            yield value
-
-    def pair(self, values: Iterable[Any]) -> Iterator[tuple[Id, Any]]:
-        return ((self.current, value) for value in values)
+"""Takes sorted ids and yields their values in that order, each with its id as the current one."""
+Prepare: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]
 
 
 @dataclass(frozen=True)
 class Context:
-    """A stage's place in a run."""
+    """One stage's place in a running pass."""
 
-    run: Run
+    scope: Scope
     before: Sequence[Any] = ()
+    """The pipeline's source, and the stages between it and this one."""
     after: Sequence[Any] = ()
-    memory: Memory = field(default_factory=Memory)
+    state: StageState = field(default_factory=StageState)
     recall_inputs: Recall = iter
     may_read_ahead: bool = False
     """Inputs can be recalled, and taking one that is never used changes no later pass."""
 
-    def recall(self, ids: Iterable[Id], prepare: _Prepare) -> dict[Id, tuple[Id, Any]]:
-        """These inputs, made again and put through `prepare`. Each comes beside its own id."""
-        if not (wanted := sorted(set(ids))):
+    def key(self, *salt: object) -> int:
+        """A random key for this stage that is new in each pass, and the same after a resume."""
+        shared_by = self.shared_by()
+        return self.scope.key(*salt, *self.scope.fresh_salt(shared_by), shared_by=shared_by)
+
+    def shared_by(self) -> SharedBy:
+        """Lanes that each take a share of this stage's output must agree on that output."""
+        if self.is_split_by("rank"):
+            return "ranks"
+        return "workers" if self.is_split_by("worker") else "lane"
+
+    def is_split_by(self, level: Level) -> bool:
+        """Whether several ranks, or workers, each take a share of this stage's output."""
+        lane = self.scope.lane
+        count = lane.world_size if level == "rank" else lane.num_workers
+        return count > 1 and level in self.later_splits()
+
+    def later_splits(self) -> frozenset[Level]:
+        """The levels by which this stage's output is split, here or in an enclosing pipeline."""
+        return self.scope.split_later | split_levels(self.after)
+
+    def lane_salt(self) -> tuple[int, int]:
+        """Salt that differs between lanes: (rank, worker), with 0 for whichever must agree."""
+        lane, levels = self.scope.lane, self.later_splits()
+        rank = 0 if "rank" in levels or self.scope.ranks_alike else lane.rank
+        worker = 0 if "worker" in levels else lane.worker
+        return rank, worker
+
+    def recall(self, ids: Iterable[Id], prepare: Prepare) -> dict[Id, tuple[Id, Any]]:
+        """Make these inputs again, and put them through `prepare`.
+
+        Returns:
+            The pair (id, value) under each id. A saved id is a plain tuple, and the pair's is not.
+        """
+        wanted = sorted(set(ids))
+        if not wanted:
             return {}
-        found = {pair[0]: pair for pair in self.run.pair(prepare(self.recall_inputs(wanted)))}
+        pairs = self.scope.with_ids(prepare(self.recall_inputs(wanted)))
+        found = {pair[0]: pair for pair in pairs}
         if len(found) < len(wanted):
             warnings.warn(
                 f"{len(wanted) - len(found):,} of the {len(wanted):,} values that a buffer held "
@@ -78,94 +93,32 @@ class Context:
             )
         return found
 
-    def restore(self, prepare: _Prepare = iter) -> Memory:
-        """The memory, with its held and grouped values recalled."""
-        held, groups = self.memory.held, self.memory.groups
-        found = self.recall(itertools.chain(held.ids, *groups.ids), prepare)
-        held.replace(found[id] for id in held.ids if id in found)
-        lists = ([found[id] for id in ids if id in found] for ids in groups.ids)
-        groups.replace((tuple(dict(pairs)), list(dict(pairs).values())) for pairs in lists if pairs)
-        return self.memory
-
-    def splits_later(self) -> frozenset[str]:
-        """The levels by which this stage's output is split, here or in an enclosing pipeline."""
-        levels = (stage.splits for stage in self.after if isinstance(stage, Stage))
-        return self.run.scope.split_later.union(filter(None, levels))
-
-    def is_dealt_to(self, level: str) -> bool:
-        """Whether several ranks, or workers, each take a share of this stage's output."""
-        lane = self.run.lane
-        count = lane.world_size if level == "rank" else lane.num_workers
-        return count > 1 and level in self.splits_later()
-
-    def own_lane(self) -> tuple[int, int]:
-        """(rank, worker), with 0 for whichever must agree on this stage's output."""
-        lane, levels = self.run.lane, self.splits_later()
-        return (
-            0 if "rank" in levels or self.run.scope.ranks_alike else lane.rank,
-            0 if "worker" in levels else lane.worker,
-        )
-
-    def key(self, *salt: object) -> int:
-        """A key that differs each epoch, even where nobody says which epoch it is."""
-        scope = self.run.scope
-        if self.is_dealt_to("rank"):
-            return scope.deal_key(*salt, 0)
-        if self.is_dealt_to("worker"):
-            return scope.key(*salt, 0) if scope.is_repeatable else scope.workers_key(*salt)
-        return scope.own_key(*salt) if scope.is_repeatable else scope.random_key(*salt)
-
-    def seeded_key(self, *salt: object, seed: int | None = None) -> int:
-        """A key that is never left to chance."""
-        scope = self.run.scope
-        if self.is_dealt_to("rank"):
-            return scope.deal_key(*salt, seed=seed)
-        return (scope.key if self.is_dealt_to("worker") else scope.lane_key)(*salt, seed=seed)
-
 
 class Stage(webdataset.PipelineStage, ABC):
-    splits: str | None = None
-    """Either "rank" or "worker", if the stage divides its input among those."""
-    remembers = False
-    """It uses its memory."""
-    holds = False
-    """On resume it recalls some of its inputs."""
-    is_adjustable = False
-    """Its settings, such as a batch size, may change when the number of lanes does."""
-    drops_rest = False
-    """It drops the inputs that are too few for a last output."""
-    expands = False
-    """It makes any number of outputs of each input, from that input alone."""
-    is_opaque = False
-    """Nothing is known of its state."""
+    """A step of a pipeline. As it stands, one that maps each input to at most one output."""
 
     @abstractmethod
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]: ...
-
-    def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
-        """Make these outputs again."""
-        return self.apply(context.recall_inputs(ids), context)
-
-    def redeal(self, memories: Sequence[Snapshot], deal: Deal) -> list[Snapshot]:
-        """A memory for each new hand, from those of all old lanes."""
-        names = "held", "ahead", "backlog"
-        lists = [memory[name] for memory in memories for name in names if name in memory]
-        runs = deal.runs_of(lists)
-        grouped = deal.runs_of([memory["groups"] for memory in memories if "groups" in memory])
-        return [
-            {"backlog": pack(sorted({*run, *(id for ids in groups for id in ids)}, reverse=True))}
-            for run, groups in zip(runs, grouped, strict=True)
-        ]
+    def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        """The outputs of one pass."""
 
     def describe(self) -> str:
         """Its name, and in brackets the settings that a saved state depends on."""
         return type(self).__name__.lower()
 
+    def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
+        """Make the outputs with these ids again."""
+        return self.apply(context.recall_inputs(ids), context)
+
+    def new_state(self) -> StageState:
+        """The state at the start of a pass."""
+        return StageState()
+
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         """Outside our pipelines, a stage is a function of an iterable, as in webdataset."""
         scope = enclosing_scope().begin_pass(type(self), None)
-        run = Run(scope, LaneFinder().find(scope.in_group))
-        return self.apply(run.feed(enumerate(source)), Context(run))
+        scope.lane = LaneFinder().find(scope.in_group)
+        inputs = scope.without_ids(enumerate(source))
+        return self.apply(inputs, Context(scope, state=self.new_state()))
 
     def __call__(self, source: Iterable[Any]) -> Iterator[Any]:
         return self.run(source)
@@ -174,8 +127,62 @@ class Stage(webdataset.PipelineStage, ABC):
         return f"<{self.describe()}>"
 
 
-class Selector(Stage):
-    """A stage that passes on some of its inputs, unchanged, in some order."""
+class StatefulStage(Stage, Generic[State]):
+    """A stage that counts or holds values. A subclass gives `new_state`, `iterate` and `describe`.
+
+    Saving and restoring the state is done for it. On another number of lanes, the values in its
+    buffers come to the new lanes as their first inputs, and its counters start again.
+    """
+
+    drop_last = False
+    """Whether it drops the inputs that are too few for a last output."""
+
+    @abstractmethod
+    def new_state(self) -> State: ...
+
+    @abstractmethod
+    def iterate(self, inputs: Iterator[Any], state: State, context: Context) -> Iterator[Any]:
+        """Yield the outputs. At each `yield`, `state` and the current id must be up to date."""
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
+        """This is right for a stage whose outputs are some of its inputs, in any order."""
         return context.recall_inputs(ids)
+
+    def as_held(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        """Recalled inputs in the form that the stage keeps in its buffers."""
+        return inputs
+
+    def state_of(self, context: Context) -> State:
+        return cast(State, context.state)
+
+    def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        state = self.state_of(context)
+        outputs = self.iterate(inputs, state, context)
+        has_saved_ids = any(buffer.ids for buffer in state.buffers().values())
+        return self._after_refilling(outputs, context) if has_saved_ids else outputs
+
+    def _after_refilling(self, outputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        buffers = context.state.buffers().values()
+        ids = [input_id for buffer in buffers for input_id in buffer.input_ids()]
+        found = context.recall(ids, lambda inputs: self.as_held(inputs, context))
+        for buffer in buffers:
+            buffer.refill(found)
+        yield from outputs
+
+
+class Splitter:
+    """Marks a stage that divides its inputs among ranks, or among workers."""
+
+    level: Level
+
+
+def split_levels(stages: Iterable[object]) -> frozenset[Level]:
+    return frozenset(stage.level for stage in stages if isinstance(stage, Splitter))
+
+
+def context_at(
+    stages: Sequence[Any], index: int, scope: Scope, recall_inputs: Recall = iter
+) -> Context:
+    """The context of `stages[index]` at the start of a pass. `stages[0]` is the source."""
+    state = stages[index].new_state() if index else StageState()
+    return Context(scope, stages[:index], stages[index + 1 :], state, recall_inputs)

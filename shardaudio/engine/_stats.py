@@ -14,13 +14,16 @@ from ._ids import Id, SampleId, count_samples
 _HOPELESS_SKIPS, _HOPELESS_INPUTS = 10_000, 32
 _HOPELESS_SHARDS = 20_000
 
+INEXACT = "inexact"
+"""Among the sums: a loader within has read on from where no resume can put it."""
 
-class Report(NamedTuple):
+
+class Counts(NamedTuple):
     sums: dict[str, float]
     skips: dict[str, int]
 
 
-class Tally:
+class Stats:
     def __init__(self) -> None:
         self.sums: defaultdict[str, float] = defaultdict(int)
         self.skips: Counter[str] = Counter()
@@ -67,12 +70,12 @@ class Tally:
             f"{causes}. Run it without handler= to see the first error."
         )
 
-    def take(self) -> Report:
+    def take(self) -> Counts:
         """What was counted since the last call."""
-        report = Report(dict(self.sums), dict(self.skips))
+        counts = Counts(dict(self.sums), dict(self.skips))
         self.sums.clear()
         self.skips.clear()
-        return report
+        return counts
 
     def add(self, sums: Mapping[str, float], skips: Mapping[str, int]) -> None:
         for name, amount in sums.items():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from ..engine._scope import END
-from ..engine._stats import Tally
+from ..engine._stats import Stats
 from ..errors import RankError, SampleError
 from ._peers import Peers
 
@@ -46,12 +46,12 @@ def _next(batches: Iterator[Any], peers: Peers, step: int) -> Any:
         raise
 
 
-def until_one_ends(batches: Iterator[Any], peers: Peers, step: int, tally: Tally) -> Iterator[Any]:
+def until_one_ends(batches: Iterator[Any], peers: Peers, step: int, stats: Stats) -> Iterator[Any]:
     while True:
         batch = _next(batches, peers, step)
         one_has_ended, one_has_more = _exchange(peers, step, batch is END, batch is not END)
         if one_has_ended:
-            tally.sums["stopped_early"] = one_has_more
+            stats.sums["stopped_early"] = one_has_more
             if one_has_more and not step:
                 raise SampleError(
                     "A rank has no batch at all, so even='drop' would leave the epoch empty. Use "

@@ -8,19 +8,19 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..dataset._data_pipeline import DataPipeline
 from ..engine._epoch import NextEpoch
 from ..engine._nesting import within
 from ..runner._mix import Mix
+from ..runner._pipeline import Pipeline
 
 _of_other_datasets: dict[int, NextEpoch] = {}
 
 
-def epoch_counters(loader: DataPipeline) -> list[NextEpoch]:
+def epoch_counters(loader: Pipeline) -> list[NextEpoch]:
     """The loader's own, and one for each dataset that it reads."""
     counters = []
     for dataset in within(loader):
-        if isinstance(dataset, DataPipeline):
+        if isinstance(dataset, Pipeline):
             counters.append(dataset._next_epoch)
         elif id(dataset) in _of_other_datasets:
             counters.append(_of_other_datasets[id(dataset)])
@@ -29,7 +29,7 @@ def epoch_counters(loader: DataPipeline) -> list[NextEpoch]:
 
 def count_epochs_of(dataset: Any) -> None:
     """A dataset that is not ours gets a counter for as long as it lives. A list cannot."""
-    if isinstance(dataset, DataPipeline | DataLoader | Mix) or id(dataset) in _of_other_datasets:
+    if isinstance(dataset, Pipeline | DataLoader | Mix) or id(dataset) in _of_other_datasets:
         return
     with contextlib.suppress(TypeError):
         weakref.finalize(dataset, _of_other_datasets.pop, id(dataset))

@@ -1,4 +1,4 @@
-"""What runs in a worker, and the parcels that it sends."""
+"""What runs in a worker, and the messages that it sends."""
 
 from __future__ import annotations
 
@@ -12,28 +12,29 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ..dataset._data_pipeline import DataPipeline
 from ..engine._closures import PicklesClosures
 from ..engine._epoch import SharedNumbers
-from ..engine._saved_ids import Snapshot, for_sending
+from ..engine._saved_ids import for_sending
 from ..engine._scope import Scope
 from ..errors import ShardAudioError
+from ..runner._pipeline import Pipeline
+from ..runner._states import WorkersState
 from ..stages._batched import Batched
 from ..storage import _retry
 
-_WHOLE_EVERY = 256  # A whole snapshot lets the main process drop the patches before it.
+_WHOLE_EVERY = 256  # A whole state lets the main process drop the patches before it.
 
 
 @dataclass(slots=True)
-class Note:
+class BatchInfo:
     """What comes with a batch. It is no container, so pinning memory passes over it."""
 
     worker: int
     sums: dict[str, float]
     skips: dict[str, int]
     samples: int = 0
-    snapshot: bytes = b""
-    """JSON, so that the main process need not open it until a state is asked for."""
+    state: bytes = b""
+    """JSON, so that the main process need not open it until the loader is saved."""
     is_patch: bool = False
     error: ShardAudioError | None = None
     trace: str = ""
@@ -41,79 +42,102 @@ class Note:
     """Those that have answered, so that the next epoch's workers wait out their outages."""
 
 
-class Parcel(NamedTuple):
+class Message(NamedTuple):
     batches: list[Any]
-    """One, or none in a worker's last parcel and in one that only gives up a turn."""
-    note: Note
+    """One, or none in a worker's last message and in one that only gives up a turn."""
+    info: BatchInfo
+
+
+class _ScopeNumbers(NamedTuple):
+    epoch: int
+    pass_number: int
+    set_epoch_time: int
+    version: int
+    split_epoch: int
+    may_split: int
+    is_unsplit: int
+    group_rank: int
+    group_size: int
 
 
 class SharedScope(SharedNumbers):
     """What workers need of the loader's scope. Persistent ones see it change."""
 
     def __init__(self) -> None:
-        super().__init__(9)
+        super().__init__(len(_ScopeNumbers._fields))
 
     def set(self, scope: Scope) -> None:
-        numbers = scope.epoch or 0, scope.passes[-1], scope.chosen_at, scope.version, scope.deal
-        self.numbers[:] = *numbers, scope.may_split, scope.is_unsplit, *(scope.in_group or (0, 0))
+        group_rank, group_size = scope.in_group or (0, 0)
+        self.numbers[:] = _ScopeNumbers(
+            scope.epoch or 0,
+            scope.passes[-1],
+            scope.set_epoch_time,
+            scope.version,
+            scope.split_epoch,
+            scope.may_split,
+            scope.is_unsplit,
+            group_rank,
+            group_size,
+        )
 
-    def get(self, rotates: bool) -> Scope:
-        epoch, lap, chosen_at, version, deal, may_split, is_unsplit, rank, size = self.numbers
+    def get(self, shifts_ranks: bool) -> Scope:
+        shared = _ScopeNumbers(*self.numbers)
         return Scope(
-            epoch,
-            chosen_at=chosen_at,
-            passes=(lap,),
-            version=version,
-            deal=deal,
-            turn=lap * rotates,
-            in_group=(rank, size) if size else None,
-            may_split=bool(may_split),
-            is_unsplit=bool(is_unsplit),
+            shared.epoch,
+            set_epoch_time=shared.set_epoch_time,
+            passes=(shared.pass_number,),
+            version=shared.version,
+            split_epoch=shared.split_epoch,
+            rank_shift=shared.pass_number if shifts_ranks else 0,
+            in_group=(shared.group_rank, shared.group_size) if shared.group_size else None,
+            may_split=bool(shared.may_split),
+            is_unsplit=bool(shared.is_unsplit),
         )
 
 
-def workers_pipeline(loader: DataLoader[Any]) -> DataPipeline:
-    """It also does DataLoader's batching, so that each batch is one parcel."""
+def workers_pipeline(loader: DataLoader[Any]) -> Pipeline:
+    """It also does DataLoader's batching, so that each batch is one message."""
     size = loader.batch_size
-    return DataPipeline(loader.dataset, Batched(size, None, not loader.drop_last) if size else None)
+    return Pipeline(loader.dataset, Batched(size, None, not loader.drop_last) if size else None)
 
 
-class Feed(PicklesClosures, IterableDataset[Parcel]):
-    def __init__(self, loader: DataLoader[Any], pipeline: DataPipeline, rotates: bool) -> None:
+class WorkerDataset(PicklesClosures, IterableDataset[Message]):
+    def __init__(self, loader: DataLoader[Any], pipeline: Pipeline, shifts_ranks: bool) -> None:
         self.dataset = loader.dataset
         self.scope = SharedScope()
-        self.saved: Snapshot = None
+        self.saved: WorkersState | None = None
         """Where the first iteration starts."""
         self._pipeline = pipeline
         self._collate = loader.collate_fn
         self._has_workers = loader.num_workers > 0
-        self._rotates = rotates
+        self._shifts_ranks = shifts_ranks
         self._servers = frozenset(_retry.servers_heard)
 
-    def __iter__(self) -> Iterator[Parcel]:
+    def __iter__(self) -> Iterator[Message]:
         _retry.servers_heard.update(self._servers)
         saved, self.saved = self.saved, None
-        return self._parcels(self.scope.get(self._rotates), saved)
+        return self._messages(self.scope.get(self._shifts_ranks), saved)
 
-    def _parcels(self, scope: Scope, saved: Snapshot) -> Iterator[Parcel]:
-        info, tally = get_worker_info(), scope.tally
-        worker = info.id if info and self._has_workers else 0
+    def _messages(self, scope: Scope, saved: WorkersState | None) -> Iterator[Message]:
+        started_as, stats = get_worker_info(), scope.stats
+        worker = started_as.id if started_as and self._has_workers else 0
         if saved and worker < saved["turn"]:  # A DataLoader always starts with worker 0.
-            yield Parcel([], Note(worker, {}, {}))
-        cursor = self._pipeline._start(scope, saved and saved["lanes"][worker])
+            yield Message([], BatchInfo(worker, {}, {}))
+        batches = self._pipeline._start(scope, saved["lanes"][worker] if saved else None)
         try:
-            for number, batch in enumerate(cursor):
-                samples, is_patch = tally.output(cursor.current, batch), number % _WHOLE_EVERY > 0
-                snapshot = for_sending(cursor.snapshot(is_patch))
-                note = Note(worker, *tally.take(), samples, snapshot, is_patch)
-                yield Parcel([self._finish(batch)], note)
+            for number, batch in enumerate(batches):
+                samples = stats.output(batches.current_id, batch)
+                is_patch = number % _WHOLE_EVERY > 0
+                state = for_sending(batches.get_state(is_patch))
+                info = BatchInfo(worker, *stats.take(), samples, state, is_patch)
+                yield Message([self._finish(batch)], info)
         except ShardAudioError as error:
             # DataLoader would rebuild it from its message, without `url` and `member`.
             trace = traceback.format_exc() if self._has_workers else ""
-            yield Parcel([], Note(worker, *tally.take(), error=error, trace=trace))
+            yield Message([], BatchInfo(worker, *stats.take(), error=error, trace=trace))
         else:
-            snapshot = for_sending(cursor.snapshot(False))
-            yield Parcel([], Note(worker, *tally.take(), 0, snapshot))
+            state = for_sending(batches.get_state(as_patch=False))
+            yield Message([], BatchInfo(worker, *stats.take(), 0, state))
 
     def _finish(self, batch: Any) -> Any:
         batch = self._collate(batch)
@@ -140,8 +164,8 @@ def _by_value(lengths: Tensor) -> Tensor | _ByValue:
     return _ByValue(lengths.numpy()) if is_plain else lengths
 
 
-def unchanged(parcel: Any) -> Any:
-    return parcel
+def unchanged(message: Any) -> Any:
+    return message
 
 
 class StartWorker(NamedTuple):

@@ -15,7 +15,7 @@ from ..engine._scope import END, Scope, current_scope
 from ._sending import Send, starting_workers
 
 
-class DataLoader(torch.utils.data.DataLoader[Any]):
+class MapStyleLoader(torch.utils.data.DataLoader[Any]):
     """Its order follows the epoch, so that epochs differ and a resume replays the same batches."""
 
     def __init__(
@@ -44,10 +44,12 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             return super().__iter__()
         rank = LaneFinder().find(scope.in_group).rank
         if self._seeds_sampler and isinstance(self.sampler, RandomSampler):
-            self.sampler.generator = torch.Generator().manual_seed(scope.key("sampler", rank))
+            self.sampler.generator = torch.Generator().manual_seed(
+                scope.key("sampler", rank, shared_by="workers")
+            )
         else:
             self._tell_sampler(scope)
-        seed = scope.key("draws", torch.initial_seed(), rank)
+        seed = scope.key("draws", torch.initial_seed(), rank, shared_by="workers")
         if self._seeds_workers:
             self.generator = generator_for_workers(seed)
         with starting_workers():
@@ -61,16 +63,18 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             hasattr(sampler, "set_epoch") and getattr(sampler, "epoch", None) == self._epoch_given
         )
         if isinstance(self.sampler, _ReshuffledShare):
-            follows_deal = is_ours and scope.version > 1 and epoch != scope.deal
-            self.sampler.key = scope.key("share") if follows_deal else None
-            epoch = scope.deal if follows_deal else epoch
+            keeps_share = is_ours and scope.version > 1 and epoch != scope.split_epoch
+            self.sampler.key = scope.key("share", shared_by="workers") if keeps_share else None
+            epoch = scope.split_epoch if keeps_share else epoch
         if is_ours:
-            self._epoch_given = scope.deal_key("sampler") >> 33 if any(scope.passes) else epoch
+            if any(scope.passes):  # A further pass in one epoch needs an order of its own.
+                epoch = scope.key("sampler", shared_by="ranks") >> 33
+            self._epoch_given = epoch
             sampler.set_epoch(self._epoch_given)
 
 
 class _ReshuffledShare(Sampler[int]):
-    """A DistributedSampler's share follows the deal. This gives it a new order in each epoch."""
+    """A DistributedSampler's share follows `Scope.split_epoch`; its order is new in each epoch."""
 
     def __init__(self, sampler: DistributedSampler[int]) -> None:
         self._sampler = sampler

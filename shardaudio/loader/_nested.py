@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ..batching._audio_batches import AudioBatches
-from ..dataset._data_pipeline import DataPipeline
 from ..engine._nesting import within
 from ..runner._mix import Mix
+from ..runner._pipeline import Pipeline
 from ..stages._rsample import RandomSample
 from ..stages._shard_lists import ResampledShards
 from ..stages._shuffle import Shuffle
@@ -23,12 +23,12 @@ def yields_audio_batches(dataset: Any) -> bool:
     )
 
 
-def has_untracked_loader(loader: DataPipeline) -> bool:
+def has_untracked_loader(loader: Pipeline) -> bool:
     """Whether another library's workers read a dataset in an order that no replay can repeat."""
     others = (each for each in within(loader) if isinstance(each, DataLoader) and each.num_workers)
     return any(
-        isinstance(dataset, DataPipeline)
-        and not dataset._choice().time
+        isinstance(dataset, Pipeline)
+        and not dataset._epoch_choice().time
         and any(isinstance(stage, _RANDOM) for stage in dataset.pipeline)
         for other in others
         if not isinstance(other, Workers)

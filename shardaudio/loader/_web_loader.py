@@ -16,25 +16,27 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from webdataset import split_by_node
 
 from .._arguments import check_count
-from ..dataset._data_pipeline import DataPipeline, patience
+from ..dataset._data_pipeline import DataPipeline
 from ..dataset._fluent import FluidInterface
 from ..engine._epoch import Clock
 from ..engine._lane import Lane, Rank
-from ..engine._saved_ids import Snapshot, as_text, to_json
+from ..engine._saved_ids import as_text, to_json
 from ..engine._scope import END, Scope, current_scope
-from ..engine._stats import Tally
+from ..engine._stats import INEXACT, Stats
 from ..errors import RankError, StateError
-from ..resume import _loader_state as _saved
-from ..resume._envelope import INEXACT, check_fit, refuse_inexact, warn_of_replay
+from ..resume import _loader_state
+from ..resume._envelope import check_fit, refuse_inexact, warn_of_replay
 from ..resume._fingerprint import fingerprints
-from ..resume._loader_state import Record, State
+from ..resume._loader_state import LoaderState, Record
 from ..resume._position import Position
-from ..resume._reshard import Deal
-from ..runner._pipeline import Course, Cursor, redeal_passes
+from ..resume._reshard import NewLanes, reshard_pipeline
+from ..runner._pipeline import empty_passes_among
+from ..runner._pipeline_iterator import PipelineIterator, Repeat
+from ..runner._states import PipelineState
 from . import _even
-from . import _map_style as _indexed
 from ._first_epoch import count_epochs_of, epoch_counters
 from ._lightning import is_prefetched_by_lightning
+from ._map_style import MapStyleLoader
 from ._nested import has_untracked_loader, yields_audio_batches
 from ._peers import Group, Peers, peers_of
 from ._workers import Workers
@@ -46,15 +48,18 @@ class _Flag:
 
 
 class WebLoader(DataPipeline, FluidInterface):
-    """Takes DataLoader's arguments, and has the fluent methods, which run after the workers.
+    """A DataLoader that counts epochs, gives all ranks equal steps, and can be resumed.
 
-    Each `iter()` starts the next epoch. After `audio_batches`, `batch_size` defaults to None.
+    Each `iter()` starts the next epoch. It has the fluent methods, which run after the workers.
 
     Args:
+        dataset: An iterable or a map-style dataset.
+        *args: As DataLoader takes them.
         steps: Cut an endless stream into epochs of so many batches, on every rank.
         even: Give all ranks equally many batches of one pass: "pad" it, or "drop" its end.
         group: The process group of the ranks that have this loader, if not all do.
         gather_state: A plain `state_dict()` holds every rank's state. All ranks must call it.
+        **kw: As DataLoader takes them. After `audio_batches`, `batch_size` defaults to None.
     """
 
     def __init__(
@@ -79,13 +84,13 @@ class WebLoader(DataPipeline, FluidInterface):
         if isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe):
             super().__init__(Workers(steps is not None, dataset, *args, **kw))
         else:
-            super().__init__(_indexed.DataLoader(dataset, *args, **kw))
+            super().__init__(MapStyleLoader(dataset, *args, **kw))
         count_epochs_of(dataset)
         self._steps, self._even = steps and int(steps), even
         self._group, self._gathers_state = group, gather_state
         self._position: Position | None = None
         """After the last batch delivered, or as loaded. It is only ever replaced whole."""
-        self._paused: tuple[Snapshot, Cursor] | None = None
+        self._paused: tuple[PipelineState | None, PipelineIterator] | None = None
         """Under `steps`, the running stream and where it stands."""
         self._loaded_ranks: list[Record] = []
         self._fingerprints: list[dict[str, Any]] | None = None
@@ -96,12 +101,17 @@ class WebLoader(DataPipeline, FluidInterface):
             self.with_length(self._steps, silent=True)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that the next `iter()` reads. A loaded position in it is kept."""
+        """Choose the epoch that the next `iter()` reads. A loaded position in it is kept.
+
+        Args:
+            epoch: A number from 0 on. All ranks must give the same.
+        """
         super().set_epoch(epoch)
 
     def compose(self, *args: Any) -> WebLoader:
+        """Return a copy with the stages `args`, which run after the workers, at its end."""
         position = self._position
-        if position and position.is_next and position.snapshot is not None:
+        if position and position.is_next and position.stream is not None:
             raise StateError(
                 "A loader's position is that of its stages. Add them all, then load it."
             )
@@ -111,8 +121,8 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def _pickled_state(self) -> dict[str, Any]:
         position = self._position
-        position = position and position._replace(snapshot=to_json(position.snapshot))
-        return {**self.__dict__, "_position": position, "_paused": None, "_tally": Tally()}
+        position = position and position._replace(stream=to_json(position.stream))
+        return {**self.__dict__, "_position": position, "_paused": None, "_stats": Stats()}
 
     # Reading
 
@@ -121,11 +131,12 @@ class WebLoader(DataPipeline, FluidInterface):
         return self._deliver()
 
     def iterator(self) -> Iterator[Any]:
+        """Iterate the next epoch, as `iter()` does."""
         return WebLoader.__iter__(self)
 
     def _upcoming(self) -> Position:
         """What the next `iter()` reads."""
-        choice = self._choice()
+        choice = self._epoch_choice()
         if self._position is not None:
             return self._position.upcoming(choice, self._steps)
         unread = max(counter.get(self._lane(), choice) for counter in epoch_counters(self))
@@ -150,35 +161,37 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def _begin(self, outer: Scope | None, peers: Peers | None) -> Position:
         position = self._upcoming()._replace(is_next=False, reached_at=Clock.latest)
-        is_new_stream = position.snapshot is None
+        is_new_stream = position.stream is None
         if outer and outer.epoch is not None and is_new_stream:
             # A loader that another one reads must give the same again when that one replays it.
-            scope = outer.begin_pass(self, None)
+            scope = outer.begin_pass(self, corpus=None)
             position = position._replace(order_version=outer.version)
             if outer.version > 1 or not self._steps:
-                stream_epoch, deal = scope.lane_key("loader") >> 1, scope.deal_key("loader") >> 1
-                position = position._replace(stream_epoch=stream_epoch, deal=deal)
+                position = position._replace(
+                    stream_epoch=scope.key("loader", shared_by="lane") >> 1,
+                    split_epoch=scope.key("loader", shared_by="ranks") >> 1,
+                )
         else:
             self._count_epoch(position)
             if outer and (position.stream_epoch or not is_new_stream):
-                outer.tally.sums[INEXACT] = 1
+                outer.stats.sums[INEXACT] = 1
         if peers:
             latest = _even.agree_on_epoch(peers, position.stream_epoch)
             if is_new_stream:
-                position = position._replace(stream_epoch=latest, deal=latest)
-        self._tally.restart()
+                position = position._replace(stream_epoch=latest, split_epoch=latest)
+        self._stats.restart()
         return position._replace(is_exact=position.is_exact and not has_untracked_loader(self))
 
     def _count_epoch(self, position: Position) -> None:
-        lane, choice = self._lane(), self._choice()
+        lane, choice = self._lane(), self._epoch_choice()
         for counter in epoch_counters(self):
             counter.set_for_rank(lane, choice, position.stream_epoch + 1)
 
     def _rest_of_epoch(
         self, position: Position, outer: Scope | None, peers: Peers | None
     ) -> Iterator[Any]:
-        sums, cursor = self._tally.sums, self._cursor_at(position, outer)
-        batches = self._evened(cursor, position, peers)
+        sums, iterator = self._stats.sums, self._iterator_at(position, outer)
+        batches = self._evened(iterator, position, peers)
         is_prefetched = outer is None and is_prefetched_by_lightning()
         while position.step != self._steps:
             began = time.perf_counter()
@@ -188,22 +201,20 @@ class WebLoader(DataPipeline, FluidInterface):
                 self._check_end(position.step)
                 self._reach(position._replace(is_over=True))
                 return
-            samples = self._tally.output(cursor.current, batch)
+            samples = self._stats.output(iterator.current_id, batch)
             is_padding = self._even == "pad" and _even.PADDING in batch
             sums["padding_batches"] += is_padding
             sums["samples"] += 0 if is_padding else samples
-            earlier, position = (
-                position,
-                position._replace(
-                    step=position.step + 1,
-                    snapshot=cursor.snapshot(False),
-                    is_exact=position.is_exact and INEXACT not in sums,
-                    reached_at=Clock.latest,
-                ),
+            earlier = position
+            position = position._replace(
+                step=position.step + 1,
+                stream=iterator.get_state(as_patch=False),
+                is_exact=position.is_exact and INEXACT not in sums,
+                reached_at=Clock.latest,
             )
             self._reach(earlier if is_prefetched else position)
             if self._steps:  # Otherwise workers end with the loop.
-                self._paused = position.snapshot, cursor
+                self._paused = position.stream, iterator
             yield batch
 
     def _reach(self, position: Position) -> None:
@@ -211,44 +222,46 @@ class WebLoader(DataPipeline, FluidInterface):
         if not (self._position and self._position.is_next):
             self._position = position
 
-    def _cursor_at(self, position: Position, outer: Scope | None) -> Cursor:
-        if self._paused and self._paused[0] is position.snapshot and not self._paused[1].is_closed:
+    def _iterator_at(self, position: Position, outer: Scope | None) -> PipelineIterator:
+        if self._paused and self._paused[0] is position.stream and not self._paused[1].is_closed:
             return self._paused[1]
         self._paused = None
-        scope = dataclasses.replace(self._scope(position), tally=self._tally)
+        scope = dataclasses.replace(self._scope(position), stats=self._stats)
         if outer:
             scope.may_split |= outer.may_split
             scope.in_group = scope.in_group or outer.in_group
             scope.is_unsplit = outer.is_unsplit
-        return self._open(scope, to_json(position.snapshot))
+        return self._open(scope, to_json(position.stream))
 
-    def _open(self, scope: Scope, snapshot: Snapshot) -> Cursor:
-        """The cursor gets a copy of the loader. With a cycle, workers would outlive it."""
-        stages = copy.copy(self)
-        return Cursor(stages, scope, stages._course(scope), snapshot)
+    def _open(self, scope: Scope, saved: PipelineState | None) -> PipelineIterator:
+        """The iterator gets a copy of the loader. With a cycle, workers would outlive it."""
+        loader = copy.copy(self)
+        return PipelineIterator(loader, loader._stages(), loader._repeat(scope), scope, saved)
 
     def _scope(self, position: Position) -> Scope:
         return Scope(
             position.stream_epoch,
-            chosen_at=sys.maxsize if self._steps else self._choice().time,
+            set_epoch_time=sys.maxsize if self._steps else self._epoch_choice().time,
             version=position.order_version,
-            deal=position.deal,
+            split_epoch=position.split_epoch,
             in_group=self._rank_in_group(),
             may_split=bool(self._steps or self._even),
         )
 
-    def _course(self, scope: Scope) -> Course:
-        course = super()._course(scope)
+    def _repeat(self, scope: Scope) -> Repeat:
         if not self._steps:
-            return course
-        return Course(course.stages, sys.maxsize, None, patience(self._lane().world_size), True)
+            return super()._repeat(scope)
+        max_empty_passes = empty_passes_among(self._lane().world_size)
+        return Repeat(sys.maxsize, max_empty_passes=max_empty_passes, shifts_ranks=True)
 
-    def _evened(self, cursor: Cursor, position: Position, peers: Peers | None) -> Iterator[Any]:
-        batches = map(_even.require_dict, cursor) if self._even == "pad" else cursor
+    def _evened(
+        self, iterator: PipelineIterator, position: Position, peers: Peers | None
+    ) -> Iterator[Any]:
+        batches = map(_even.require_dict, iterator) if self._even == "pad" else iterator
         if peers is None:
             return batches
         if self._even == "drop":
-            return _even.until_one_ends(batches, peers, position.step, self._tally)
+            return _even.until_one_ends(batches, peers, position.step, self._stats)
 
         def first_again() -> Any:
             return next(self._open(self._scope(position), None), END)
@@ -257,8 +270,8 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def _check_end(self, step: int) -> None:
         may_be_empty = any(each._may_be_empty for each in self._pipelines())
-        if self._steps or (not step and self._tally.sums["continued"] and not may_be_empty):
-            raise self._tally.all_dropped()
+        if self._steps or (not step and self._stats.sums["continued"] and not may_be_empty):
+            raise self._stats.all_dropped()
 
     # Ranks
 
@@ -289,32 +302,35 @@ class WebLoader(DataPipeline, FluidInterface):
     # Saving and loading
 
     @overload
-    def state_dict(self, gather: Literal[False] | None = None) -> State: ...
+    def state_dict(self, gather: Literal[False] | None = None) -> LoaderState: ...
     @overload
-    def state_dict(self, gather: Literal[True]) -> list[State]: ...
-    def state_dict(self, gather: bool | None = None) -> State | list[State]:
+    def state_dict(self, gather: Literal[True]) -> list[LoaderState]: ...
+    def state_dict(self, gather: bool | None = None) -> LoaderState | list[LoaderState]:
         """The place after the last batch delivered, as JSON-safe data.
 
         Args:
             gather: True gives the list of every rank's state, and all ranks must call it together.
                 False gives this rank's, and may be called from any thread or signal handler. By
                 default, one state holds every rank's if the loader has `gather_state=True`.
+
+        Returns:
+            A dict that tells its "epoch" and "step", or with `gather=True` a list of such.
         """
         if gather:
             records = self._records(self._position_to_save(), gathers=True)
-            return [_saved.state_of([record]) for record in records]
+            return [_loader_state.state_of([record]) for record in records]
         return self._state_at(self._position_to_save(), gather is None and self._gathers_state)
 
-    def _state_at(self, position: Position, gathers: bool) -> State:
-        return _saved.state_of(self._records(position, gathers))
+    def _state_at(self, position: Position, gathers: bool) -> LoaderState:
+        return _loader_state.state_of(self._records(position, gathers))
 
     def _records(self, position: Position, gathers: bool) -> list[Record]:
         lane = self._lane()
-        record = _saved.record_of(
+        record = _loader_state.record_of(
             position,
             lane,
             is_endless=bool(self._steps),
-            stages=[text for text, _ in self._outline().stages],
+            stages=[stage.text for stage in self._signature().stages],
             shards=self._shards(),
         )
         if gathers and (peers := peers_of(self._group, lane.world_size, "gathering states")):
@@ -323,7 +339,7 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def _position_to_save(self) -> Position:
         was_read = self._was_read.is_set  # Before the position, which a reading thread sets first.
-        position, choice = self._position, self._choice()
+        position, choice = self._position, self._epoch_choice()
         if position is None and was_read and not choice.time:
             raise StateError(
                 "Batches were read from a loader that shares this one's workers, by way of a "
@@ -336,22 +352,28 @@ class WebLoader(DataPipeline, FluidInterface):
             return position.upcoming(choice, self._steps)
         return position
 
-    def load_state_dict(self, state: State | list[State]) -> None:
+    def load_state_dict(self, state: LoaderState | list[LoaderState]) -> None:
         """Make the next `iter()` go on from a state, or from the list of every rank's state.
 
         On the same numbers of ranks and workers, the batches are those of a run that never stopped.
         On others, which needs every rank's state, each sample that remained arrives once.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            StateError: It is damaged, or was made for other shards, stages or ranks.
         """
-        lane, outline = self._lane(), self._outline()
-        records, all_ranks = _saved.select_records(state, lane)
-        is_elastic = _saved.lane_of(records[0]) != lane
+        lane, signature = self._lane(), self._signature()
+        records, all_ranks = _loader_state.select_records(state, lane)
+        is_elastic = _loader_state.lane_of(records[0]) != lane
         if records[0]["is_endless"] != bool(self._steps):
             raise StateError(
                 f"The state was made {'without' if self._steps else 'with'} steps=. Give this "
                 "loader the same, or start without the state."
             )
-        check_fit(records[0], outline, self._shards(), may_adjust=is_elastic)
-        position = _saved.position_of(records[0])._replace(
+        check_fit(records[0], signature, self._shards(), may_adjust=is_elastic)
+        position = _loader_state.position_of(records[0])._replace(
             step=max(each["step"] for each in records),
             is_over=all(each["is_over"] for each in records),
             is_exact=all(map(self._is_exact, records)),
@@ -359,13 +381,13 @@ class WebLoader(DataPipeline, FluidInterface):
         if not position.is_exact:
             raise refuse_inexact()
         if is_elastic:
-            deal = Deal(lane, [lane.rank], lane.world_size)
-            dealt = None if position.is_over else self._deal(records, deal)
-            position = position._replace(snapshot=dealt)
-        if position.snapshot is not None and not position.is_over:
-            warn_of_replay(outline)
+            new = NewLanes(lane, [lane.rank], lane.world_size)
+            share = None if position.is_over else self._reshard(records, new)
+            position = position._replace(stream=share)
+        if position.stream is not None and not position.is_over:
+            warn_of_replay(signature)
         # Of an earlier set_epoch, only one that names the state's own epoch still holds.
-        choice, upcoming = self._choice(), self._upcoming()
+        choice, upcoming = self._epoch_choice(), self._upcoming()
         still_holds = upcoming.is_chosen and choice.epoch == position.epoch
         self._position = position._replace(chosen_at=0 if still_holds else choice.time)
         self._paused = None
@@ -378,9 +400,9 @@ class WebLoader(DataPipeline, FluidInterface):
         inner = (each for each in self._pipelines()[1:] if isinstance(each, WebLoader))
         return not (record["epoch"] and any(each._steps for each in inner))
 
-    def _deal(self, records: list[Record], deal: Deal) -> Snapshot:
-        scope = self._scope(_saved.position_of(records[0]))
-        return redeal_passes(self, scope, self._course(scope), _saved.snapshots(records), deal)[0]
+    def _reshard(self, records: list[Record], new: NewLanes) -> PipelineState:
+        scope = self._scope(_loader_state.position_of(records[0]))
+        return reshard_pipeline(self, scope, _loader_state.old_lanes(records), new)[0]
 
     def _has_more(self, records: list[Record]) -> bool:
         """Whether any of these ranks has a batch left. One that has run out then waits for them."""
@@ -390,11 +412,13 @@ class WebLoader(DataPipeline, FluidInterface):
             return False
         lane = self._lane()
         # Pooled, what each lane would drop at its end could make up a batch.
-        may_pool = lane not in map(_saved.lane_of, records) or not self._outline().drops_rest
-        if may_pool and not _saved.what_differs(records):
+        may_pool = (
+            lane not in map(_loader_state.lane_of, records) or not self._signature().drops_last
+        )
+        if may_pool and not _loader_state.what_differs(records):
             try:
-                everything = self._deal(records, Deal(lane, [0], 1))
-                scope = self._scope(_saved.position_of(records[0]))
+                everything = self._reshard(records, NewLanes(lane, [0], 1))
+                scope = self._scope(_loader_state.position_of(records[0]))
                 return next(self._open(scope, everything), END) is not END
             except StateError:
                 pass
@@ -402,5 +426,5 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def _shards(self) -> list[dict[str, Any]]:
         if self._fingerprints is None:
-            self._fingerprints = fingerprints(self._outline().corpora)
+            self._fingerprints = fingerprints(self._signature().corpora)
         return self._fingerprints

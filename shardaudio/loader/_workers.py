@@ -13,15 +13,23 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..engine._closures import portable
-from ..engine._ids import Id, ParcelId
+from ..engine._ids import DeliveredId, Id
 from ..engine._lane import LaneFinder
 from ..engine._random import make_key
-from ..engine._saved_ids import Deferred, Snapshot, merge
+from ..engine._saved_ids import Deferred, apply_patches
 from ..engine._scope import Scope, current_scope
-from ..resume._reshard import Deal, OldLanes
-from ..runner._source import Outline, Resumable, Source
+from ..runner._source import PipelineSignature, Resumable, StatefulIterator
+from ..runner._states import WorkersState
 from ..storage import _retry
-from ._in_worker import Feed, Note, Parcel, SharedScope, StartWorker, unchanged, workers_pipeline
+from ._in_worker import (
+    BatchInfo,
+    Message,
+    SharedScope,
+    StartWorker,
+    WorkerDataset,
+    unchanged,
+    workers_pipeline,
+)
 from ._map_style import generator_for_workers
 from ._sending import Send, starting_workers
 
@@ -30,11 +38,11 @@ class _WorkerTracebackError(Exception):
     pass
 
 
-def _take_error(note: Note, error: Exception) -> Exception:
-    """Left in the note, it would form a cycle with its traceback, and keep the workers alive."""
-    note.error = None
-    if note.trace:
-        error.__cause__ = _WorkerTracebackError(f"in a DataLoader worker:\n{note.trace}")
+def _take_error(info: BatchInfo, error: Exception) -> Exception:
+    """Left in the message, it would form a cycle with its traceback, and keep the workers alive."""
+    info.error = None
+    if info.trace:
+        error.__cause__ = _WorkerTracebackError(f"in a DataLoader worker:\n{info.trace}")
     return error
 
 
@@ -54,13 +62,10 @@ class Workers(DataLoader[Any], Resumable):
             persistent_workers=self.persistent_workers or (is_endless and self.num_workers > 0),
         )
         self._is_endless = is_endless
-        self._pipeline = workers_pipeline(self)
-        self._kept: DataLoader[Parcel] | None = None
-        self._reader: weakref.ref[Source] | None = None
-
-    @property
-    def lanes(self) -> int:
-        return max(self.num_workers, 1)
+        self.lanes = max(self.num_workers, 1)
+        self.pipeline = workers_pipeline(self)
+        self._kept: DataLoader[Message] | None = None
+        self._reader: weakref.ref[_WorkersIterator] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_kept": None, "_reader": None}
@@ -68,101 +73,95 @@ class Workers(DataLoader[Any], Resumable):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._start(current_scope() or Scope(0, passes=(0,)), None)
 
-    def _start(self, scope: Scope, saved: Snapshot) -> Source:
-        epoch, lap = scope.epoch or 0, scope.passes[-1]
+    def _start(self, scope: Scope, saved: WorkersState | None) -> _WorkersIterator:
+        epoch, pass_number = scope.epoch or 0, scope.passes[-1]
         # Restarting workers that an earlier iterator still reads would hand it another epoch.
         is_in_use = self._reader is not None and self._reader() is not None
         loader = None if saved or is_in_use else self._kept
         if loader is None:
             self._kept = None
-            changed: dict[str, Any] = {"dataset": Feed(self, self._pipeline, self._is_endless)}
+            changed: dict[str, Any] = {
+                "dataset": WorkerDataset(self, self.pipeline, self._is_endless)
+            }
             if self.generator is None:
                 # Drawing workers' seeds from torch's own generator would, in a resumed run, put
                 # the model's dropout out of step.
-                place = epoch, lap, saved and saved["given"], LaneFinder().find().rank
+                place = epoch, pass_number, saved and saved["given"], LaneFinder().find().rank
                 seed = make_key(torch.initial_seed(), *place)
                 changed["generator"] = generator_for_workers(seed)
             loader = DataLoader(**self._arguments | changed)
             self._kept = loader if loader.persistent_workers else None
-        feed: Any = loader.dataset
-        feed.scope.set(scope)
-        feed.saved = saved
-        scope.tally.lanes = self.lanes
+        in_worker: Any = loader.dataset
+        in_worker.scope.set(scope)
+        in_worker.saved = saved
+        scope.stats.lanes = self.lanes
         saved = saved or {"given": 0, "turn": 0, "lanes": [None] * self.lanes}
         with starting_workers():
-            deliveries = _Deliveries(iter(loader), scope, saved, self._is_endless)
-        self._reader = weakref.ref(deliveries)
-        return deliveries
+            iterator = _WorkersIterator(iter(loader), scope, saved, self._is_endless)
+        self._reader = weakref.ref(iterator)
+        return iterator
 
-    def _redeal(self, scope: Scope, olds: OldLanes, deal: Deal) -> list[Snapshot]:
-        lanes = {
-            rank._replace(worker=worker): old["lanes"][worker] if isinstance(old, dict) else old
-            for rank, old in olds.items()
-            for worker in range(rank.num_workers)
-        }
+    def scope_in_worker(self, scope: Scope) -> Scope:
         shared = SharedScope()
         shared.set(scope)
-        inner = shared.get(self._is_endless)
-        dealt = self._pipeline._redeal(inner, lanes, deal.to_workers(self.lanes))
-        given = max((old["given"] for old in olds.values() if isinstance(old, dict)), default=0)
-        return [{"given": given, "turn": 0, "lanes": dealt}]
+        return shared.get(self._is_endless)
 
-    def _outline(self) -> Outline:
-        result = self._pipeline._outline()
+    def _signature(self) -> PipelineSignature:
+        result = self.pipeline._signature()
         result.can_recall = False
         return result
 
 
 @dataclass(frozen=True, slots=True)
-class _Log(Deferred):
-    """A worker's snapshots, newest first, back to a whole one."""
+class _StateLog(Deferred):
+    """A worker's states, newest first, back to a whole one."""
 
-    snapshot: bytes
-    earlier: _Log | None
+    state: bytes
+    earlier: _StateLog | None
 
-    def resolve(self) -> Snapshot:
+    def resolve(self) -> Any:
         logs, result = [self], None
         while logs[-1].earlier is not None:
             logs.append(logs[-1].earlier)
         for log in reversed(logs):
-            result = merge(result, json.loads(log.snapshot))
+            result = apply_patches(result, json.loads(log.state))
         return result
 
 
-class _Deliveries(Source):
-    """Keeps each worker's snapshot of its last batch delivered, so prefetching cannot skew it."""
+class _WorkersIterator(StatefulIterator[WorkersState]):
+    """Keeps each worker's state of its last batch delivered, so prefetching cannot skew it."""
 
     def __init__(
-        self, parcels: Iterator[Parcel], scope: Scope, saved: Snapshot, is_endless: bool
+        self, messages: Iterator[Message], scope: Scope, saved: WorkersState, is_endless: bool
     ) -> None:
-        self._parcels = parcels
-        self._tally = scope.tally
-        self._lanes: list[Snapshot] = list(saved["lanes"])
-        self._given: int = saved["given"]
-        self._turn: int = saved["turn"]
+        self._messages = messages
+        self._stats = scope.stats
+        self._lanes: list[Any] = list(saved["lanes"])
+        self._given = saved["given"]
+        self._turn = saved["turn"]
         self._samples = 0
         self._is_endless = is_endless
 
     def __next__(self) -> Any:
         while True:
-            batches, note = next(self._parcels)
-            self._tally.add(note.sums, note.skips)
-            _retry.servers_heard.update(note.servers)
-            if note.error is not None:
-                raise _take_error(note, note.error)
-            if note.snapshot:
-                earlier = self._lanes[note.worker] if note.is_patch else None
-                self._lanes[note.worker] = _Log(note.snapshot, earlier)
+            batches, info = next(self._messages)
+            self._stats.add(info.sums, info.skips)
+            _retry.servers_heard.update(info.servers)
+            if info.error is not None:
+                raise _take_error(info, info.error)
+            if info.state:
+                earlier = self._lanes[info.worker] if info.is_patch else None
+                self._lanes[info.worker] = _StateLog(info.state, earlier)
             if batches:
                 self._given += 1
-                self._turn, self._samples = (note.worker + 1) % len(self._lanes), note.samples
+                self._turn, self._samples = (info.worker + 1) % len(self._lanes), info.samples
                 if self._is_endless:
-                    self._tally.endless_input(is_shard=False)
+                    self._stats.endless_input(is_shard=False)
                 return batches[0]
 
     @property
-    def current(self) -> Id:
-        return ParcelId(self._given, self._samples)
+    def current_id(self) -> Id:
+        return DeliveredId(self._given, self._samples)
 
-    def snapshot(self, as_patch: bool) -> Snapshot:
+    def get_state(self, as_patch: bool) -> WorkersState:
         return {"given": self._given, "turn": self._turn, "lanes": list(self._lanes)}

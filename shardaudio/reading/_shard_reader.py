@@ -11,11 +11,11 @@ from ..archive._reader import pick_samples, read_shard
 from ..archive._samples import START, Sample
 from ..engine._ids import Id, SampleId
 from ..errors import ShardAudioError, ShardError
-from ..resume._reshard import Span
 from ..storage._open import local_path
 from ..storage._redact import name_in_errors, redact
 from ..storage._stream import read_failure
 from ._opener import ShardOpener
+from ._span import Span
 
 Reading = Iterator[tuple[SampleId | None, Sample | Exception]]
 """An error comes with an id if it costs one sample, and with None if it ends the shard."""

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from ..engine._lane import Lane
 from ..engine._saved_ids import to_json
+from ..engine._stats import INEXACT
 from ..errors import StateError
-from ..runner._pipeline import Cursor
-from ..runner._source import Outline
-from ._envelope import INEXACT, check_fit, refuse_inexact, seal, unseal, warn_of_replay
+from ..runner._pipeline import Pipeline
+from ..runner._pipeline_iterator import PipelineIterator
+from ..runner._source import PipelineSignature
+from ._envelope import check_fit, refuse_inexact, seal, unseal, warn_of_replay
 from ._fingerprint import fingerprints
 
 _FORMAT = "shardaudio.iterator"
@@ -17,66 +20,80 @@ _FORMAT = "shardaudio.iterator"
 _MANY_SKIPS = 10
 
 
-class OutermostCursor(Cursor):
+class DatasetIterator(PipelineIterator):
     """Its `state_dict` and `load_state_dict` are what torchdata's StatefulDataLoader calls."""
 
+    _pipeline: Pipeline
+
     def __next__(self) -> Any:
-        tally = self._scope.tally
+        stats = self._scope.stats
         try:
-            value = Cursor.__next__(self)
+            value = PipelineIterator.__next__(self)
         except StopIteration:
             lane = self._pipeline._lanes.find()
             is_alone = lane.world_size == lane.num_workers == 1
             is_suspect = is_alone and not self._given and not self._pipeline._may_be_empty
-            if is_suspect and tally.sums["continued"] >= _MANY_SKIPS:
-                raise tally.all_dropped() from None
+            if is_suspect and stats.sums["continued"] >= _MANY_SKIPS:
+                raise stats.all_dropped() from None
             raise
-        tally.sums["samples"] += tally.output(self._pass and self._pass.run.current, value)
+        stats.sums["samples"] += stats.output(self._pass and self._pass.scope.current_id, value)
         return value
 
     @functools.cached_property
-    def _outline(self) -> Outline:
-        return self._pipeline._outline()
+    def _signature(self) -> PipelineSignature:
+        return self._pipeline._signature()
 
     @functools.cached_property
-    def _fit(self) -> dict[str, Any]:
-        outline = self._outline
+    def _made_for(self) -> dict[str, Any]:
         return {
-            "stages": [text for text, _ in outline.stages],
-            "shards": fingerprints(outline.corpora),
+            "stages": [stage.text for stage in self._signature.stages],
+            "shards": fingerprints(self._signature.corpora),
             "lane": list(self._pipeline._lanes.find()),
         }
 
     def state_dict(self) -> dict[str, Any]:
+        """The place after the last value, as JSON-safe data."""
         # A worker that has given nothing yet must still agree with the others after a resume.
         scope = self._scope
-        scope.settle()
-        if not self._given and (current := self._pass or self._begin()):
-            current.settle()
-        place = {"epoch": scope.epoch, "chosen": scope.chosen, "position": self.snapshot(False)}
-        place |= {"further": scope.further, "order_version": scope.version}
-        place["is_exact"] = INEXACT not in scope.tally.sums
-        place["starts"] = [stage._times_started for stage in self._outline.counting]
-        return seal(_FORMAT, to_json(self._fit | place))
+        scope.draw_entropy()
+        if not self._given and (current := self._pass or self._begin_pass()):
+            current.draw_keys()
+        place = {
+            "epoch": scope.epoch,
+            "chosen": scope.by_chance,
+            "position": self.get_state(as_patch=False),
+            "further": scope.extra_passes,
+            "order_version": scope.version,
+            "is_exact": INEXACT not in scope.stats.sums,
+            "starts": [stage._times_started for stage in self._signature.epoch_counters],
+        }
+        return seal(_FORMAT, to_json(self._made_for | place))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state, outline = unseal(_FORMAT, state), self._outline
-        check_fit(state, outline, self._fit["shards"], may_adjust=False)
-        if state["lane"] != self._fit["lane"]:
+        """Go on from a state that the same worker of the same rank has saved."""
+        state, signature = unseal(_FORMAT, state), self._signature
+        check_fit(state, signature, self._made_for["shards"], may_adjust=False)
+        saved_lane, lane = Lane(*state["lane"]), Lane(*self._made_for["lane"])
+        if saved_lane != lane:
             raise StateError(
-                "The state is that of rank {} of {}, worker {} of {}, but this is rank {} of {}, "
-                "worker {} of {}. Load each rank's own state, with as many workers as before. Only "
-                "shardaudio.WebLoader resumes on another layout.".format(
-                    *state["lane"], *self._fit["lane"]
-                )
+                f"The state is that of {_describe(saved_lane)}, but this is {_describe(lane)}. "
+                "Load each rank's own state, with as many workers as before. Only "
+                "shardaudio.WebLoader resumes on another layout."
             )
         if not state.get("is_exact", True):
             raise refuse_inexact()
-        warn_of_replay(outline)
+        warn_of_replay(signature)
         scope = self._scope
-        scope.epoch, scope.deal, scope.chosen = state["epoch"], state["epoch"] or 0, state["chosen"]
-        scope.further, scope.version = state.get("further", 0), state.get("order_version", 1)
+        scope.epoch = state["epoch"]
+        scope.split_epoch = state["epoch"] or 0
+        scope.by_chance = state["chosen"]
+        scope.extra_passes = state.get("further", 0)
+        scope.version = state.get("order_version", 1)
         self._pipeline._count_pass(scope)
-        for stage, count in zip(self._outline.counting, state.get("starts", ()), strict=False):
+        for stage, count in zip(signature.epoch_counters, state.get("starts", ()), strict=False):
             stage._count_from(count)
         self._go_to(state["position"])
+
+
+def _describe(lane: Lane) -> str:
+    return f"rank {lane.rank} of {lane.world_size}, worker {lane.worker} of {lane.num_workers}"

@@ -9,13 +9,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..engine._saved_ids import VERSION, as_text
+from ..engine._saved_ids import as_text
+from ..engine._scope import VERSION
 from ..errors import StateError
-from ..runner._source import Outline
+from ..runner._source import PipelineSignature, StageSignature
 from ._fingerprint import difference
-
-INEXACT = "inexact"
-"""In a tally: a loader within has read on from where no resume can put it."""
 
 
 def _checksum(state: Mapping[str, Any]) -> str:
@@ -59,10 +57,13 @@ def _is(value: object, text: str) -> bool:
 
 
 def check_fit(
-    state: Mapping[str, Any], outline: Outline, shards: Sequence[dict[str, Any]], may_adjust: bool
+    state: Mapping[str, Any],
+    signature: PipelineSignature,
+    shards: Sequence[dict[str, Any]],
+    may_adjust: bool,
 ) -> None:
-    nothing = "nothing", False
-    for saved, ours in itertools.zip_longest(state["stages"], outline.stages):
+    nothing = StageSignature("nothing")
+    for saved, ours in itertools.zip_longest(state["stages"], signature.stages):
         text, is_adjustable = ours or nothing
         is_alike = saved is not None and saved.partition("(")[0] == text.partition("(")[0]
         if saved != text and not (is_alike and is_adjustable and may_adjust):
@@ -87,10 +88,10 @@ def refuse_inexact() -> StateError:
     )
 
 
-def warn_of_replay(outline: Outline) -> None:
-    if outline.replayed:
+def warn_of_replay(signature: PipelineSignature) -> None:
+    if signature.replayed:
         warnings.warn(
-            f"What the stage {outline.replayed[0]} holds cannot be saved, so resume replays the "
+            f"What the stage {signature.replayed[0]} holds cannot be saved, so resume replays the "
             "epoch up to the saved step. That is slow, and exact only if the stage is "
             "deterministic. If it keeps nothing from one input to the next, wrap it in "
             "shardaudio.stateless, before the loader.",

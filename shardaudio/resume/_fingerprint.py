@@ -6,7 +6,6 @@ import contextlib
 import copy
 import hashlib
 import os
-import re
 import threading
 import time
 from collections import deque
@@ -15,23 +14,12 @@ from typing import Any
 
 from ..errors import ShardAudioError
 from ..runner._source import Corpus
+from ..stages._shard_lists import stable_name
 from ..storage._address import Address
-from ..storage._redact import redact
 
 _PROBES, _FEW_CORPORA, _THREADS = 4, 8, 8
 _PROBE_BYTES = 4096
 _PROBE_TIMEOUT = 5
-_FILE_IN_COMMAND = re.compile(r"[^\s/'\"=]+\.(?:tar|tgz|tbz2?|txz|zip)[.\w]*")
-
-
-def stable_name(url: str) -> bytes:
-    """A shard's base name, without a signature or a command around it."""
-    if url.startswith("pipe:"):
-        name = "".join(_FILE_IN_COMMAND.findall(redact(url))[-1:])
-    else:
-        path = url.partition("?")[0] if "://" in url else url
-        name = path.replace("\\", "/").rpartition("/")[2]
-    return name.encode("utf-8", "surrogatepass")
 
 
 def _digest(data: bytes) -> str:

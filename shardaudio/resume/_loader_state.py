@@ -7,23 +7,46 @@ of a fresh one. Under "ranks" it holds JSON text: a *record* of one rank, or of 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, cast
 
 from ..engine._lane import Lane
 from ..engine._saved_ids import as_text, to_json
 from ..errors import StateError
+from ..runner._states import PipelineState
 from ._envelope import seal, unseal
 from ._position import SAVED_FIELDS, Position
-from ._reshard import FINISHED, OldLanes
+from ._reshard import OldLanes, Progress
 
 FORMAT = "shardaudio.loader"
-State = dict[str, Any]
-Record = dict[str, Any]
+LoaderState = dict[str, Any]
+
+
+class Record(TypedDict):
+    """One rank's `Position`, and what it was made for."""
+
+    epoch: int
+    stream_epoch: int
+    split_epoch: int
+    order_version: int
+    chosen_epoch: int | None
+    step: int
+    stream: PipelineState | None
+    is_over: bool
+    is_exact: bool | None
+    """None in a state of version 1, which does not say."""
+    rank: int
+    world_size: int
+    workers: int
+    is_endless: bool
+    stages: list[str]
+    shards: list[dict[str, Any]]
+
+
 _COMMON = {
     "epoch": "epoch",
     "stream_epoch": "epoch",
-    "deal": "epoch",
+    "split_epoch": "epoch",
     "order_version": "version",
     "is_endless": "use of steps=",
     "stages": "stages or seeds",
@@ -34,24 +57,30 @@ def record_of(position: Position, lane: Lane, **fit: Any) -> Record:
     """`fit` says what the position was made for."""
     fields = {name: getattr(position, name) for name in SAVED_FIELDS}
     layout = {"rank": lane.rank, "world_size": lane.world_size, "workers": lane.num_workers}
-    return {**fields, "snapshot": to_json(position.snapshot), **layout, **fit}
+    return cast(Record, {**fields, "stream": to_json(position.stream), **layout, **fit})
 
 
-def state_of(records: Sequence[Record]) -> State:
+def state_of(records: Sequence[Record]) -> LoaderState:
     first = records[0]
     return seal(FORMAT, {"epoch": first["epoch"], "step": first["step"], "ranks": as_text(records)})
 
 
 def position_of(record: Record) -> Position:
-    return Position(**{name: record[name] for name in SAVED_FIELDS})
+    fields: Mapping[str, Any] = record
+    return Position(**{name: fields[name] for name in SAVED_FIELDS})
 
 
 def lane_of(record: Record) -> Lane:
     return Lane(record["rank"], record["world_size"], 0, record["workers"])
 
 
-def snapshots(records: list[Record]) -> OldLanes:
-    return {lane_of(each): FINISHED if each["is_over"] else each["snapshot"] for each in records}
+def old_lanes(records: list[Record]) -> OldLanes[PipelineState]:
+    return {
+        lane_of(each): Progress.FINISHED
+        if each["is_over"]
+        else each["stream"] or Progress.NOT_BEGUN
+        for each in records
+    }
 
 
 def _records_in(given: object) -> list[Record]:
@@ -59,8 +88,8 @@ def _records_in(given: object) -> list[Record]:
     if state["version"] > 1:
         records: list[Record] = json.loads(state["ranks"])
         return records
-    added = {"deal": 0, "order_version": 1, "chosen_epoch": state["epoch"], "is_exact": None}
-    return [{**state, **added, "snapshot": state["position"]}]
+    added = {"split_epoch": 0, "order_version": 1, "chosen_epoch": state["epoch"], "is_exact": None}
+    return [cast(Record, {**state, **added, "stream": state["position"]})]
 
 
 def select_records(given: object, lane: Lane) -> tuple[list[Record], list[Record]]:
@@ -79,7 +108,7 @@ def select_records(given: object, lane: Lane) -> tuple[list[Record], list[Record
     own = [record for record in records if lane_of(record) == lane]
     if len(own) == 1 and (is_whole or len(records) == 1):
         names = "epoch", "is_endless", "shards"
-        is_alike = all(record[name] == own[0][name] for record in records for name in names)
+        is_alike = all(record.get(name) == own[0].get(name) for record in records for name in names)
         return own, records if is_whole and is_alike else []
     if not is_whole:
         raise StateError(_mismatch(records, lane))
@@ -94,7 +123,7 @@ def select_records(given: object, lane: Lane) -> tuple[list[Record], list[Record
 
 def what_differs(records: list[Record]) -> str | None:
     for name, meaning in _COMMON.items():
-        if any(record[name] != records[0][name] for record in records):
+        if any(record.get(name) != records[0].get(name) for record in records):
             return meaning
     return None
 

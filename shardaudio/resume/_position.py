@@ -8,23 +8,24 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..engine._epoch import Choice
-from ..engine._saved_ids import VERSION, Snapshot
+from ..engine._epoch import EpochChoice
+from ..engine._scope import VERSION
+from ..runner._states import PipelineState
 
 
 class Position(NamedTuple):
     epoch: int
     stream_epoch: int
     """The epoch that the stream's order follows."""
-    deal: int
+    split_epoch: int
     """The epoch that says which rank gets which samples. Only `set_epoch` and `even` change it."""
     order_version: int = VERSION
     chosen_epoch: int | None = None
     """The last that `set_epoch` chose."""
     step: int = 0
     """Batches delivered in this epoch."""
-    snapshot: Snapshot = None
-    """The stream's, after the last of them."""
+    stream: PipelineState | None = None
+    """The state of the stream, after the last of them."""
     is_over: bool = False
     is_exact: bool = True
     """False once a loader within has read on from where no resume can put it."""
@@ -38,7 +39,7 @@ class Position(NamedTuple):
     """The time of the last `set_epoch` that has had its effect."""
     reached_at: int = 0
 
-    def upcoming(self, choice: Choice, steps: int | None) -> Position:
+    def upcoming(self, choice: EpochChoice, steps: int | None) -> Position:
         """What the next `iter()` reads, given the latest `set_epoch`."""
         # Frameworks that prefetch call set_epoch for the epoch that they are already reading.
         was_for_this = not self.is_next and choice.epoch == self.epoch
@@ -49,13 +50,13 @@ class Position(NamedTuple):
 
     def _following(self, steps: int | None) -> Position:
         following = self._replace(epoch=self.epoch + 1, step=0, is_next=True, is_chosen=False)
-        if steps and self.snapshot is not None:
+        if steps and self.stream is not None:
             return following
         return following._replace(
-            stream_epoch=self.stream_epoch + 1, snapshot=None, is_over=False, is_exact=True
+            stream_epoch=self.stream_epoch + 1, stream=None, is_over=False, is_exact=True
         )
 
-    def _choose(self, choice: Choice, steps: int | None) -> Position:
+    def _choose(self, choice: EpochChoice, steps: int | None) -> Position:
         epoch = choice.epoch
         if self.is_next and epoch == self.epoch:
             chosen = self
@@ -67,11 +68,11 @@ class Position(NamedTuple):
 
     def _carries_on_into(self, epoch: int, steps: int) -> bool:
         """Ranks must decide alike, though one that has peeked at a batch counts an epoch more."""
-        if self.snapshot is None or epoch > self.epoch + 1:
+        if self.stream is None or epoch > self.epoch + 1:
             return False
         if self.chosen_epoch is not None:
             return epoch > self.chosen_epoch
-        return epoch > 0 and self.snapshot["given"] >= steps
+        return epoch > 0 and self.stream["given"] >= steps
 
 
 SAVED_FIELDS = Position._fields[: Position._fields.index("is_next")]

@@ -1,4 +1,4 @@
-"""From a user's list of stages to stages that say what they are."""
+"""From a user's list of stages to `Stage`s, whose kind says how each is resumed."""
 
 from __future__ import annotations
 
@@ -9,38 +9,50 @@ from typing import Any
 import webdataset
 from webdataset import filters
 
+from ..engine._lane import Level
 from ..engine._nesting import parts_of
-from ..engine._stage import Stage
+from ..engine._stage import Stage, split_levels
 from ..stages._batched import _unbatched
-from ..stages._flat_map import Expand, Stateless
-from ..stages._foreign import Foreign, Invoke, Opaque
+from ..stages._foreign import Foreign, ForeignFlatMap, Invoke, Opaque
 from ..stages._read import ReadShards, tarfile_samples
 from ..stages._slice import Slice
-from ..stages._split import Split, has_splitter, own_splitter
+from ..stages._split import has_splitter, own_splitter
+from ..stages._stateless import Stateless
 
 _ONE_TO_ONE = [
-    getattr(filters, name).f
-    for name in """associate decode extract_keys info log_keys map map_dict map_tuple rename
-    rename_keys select to_tuple xdecode""".split()  # noqa: SIM905
+    stage.f
+    for stage in (
+        filters.associate,
+        filters.decode,
+        filters.extract_keys,
+        filters.info,
+        filters.log_keys,
+        filters.map,
+        filters.map_dict,
+        filters.map_tuple,
+        filters.rename,
+        filters.rename_keys,
+        filters.select,
+        filters.to_tuple,
+        filters.xdecode,
+    )
 ]
 _ONE_TO_MANY = [_unbatched, filters.unbatched.f, filters.unlisted.f]
 
 
-def plan(pipeline: Sequence[Any], invoke: Invoke) -> list[Any]:
+def compile_stages(pipeline: Sequence[Any], invoke: Invoke) -> list[Any]:
     """The source as it is, and then a `Stage` for each of the rest. Nothing is split twice."""
     stages: list[Any] = [pipeline[0]]
     for given in pipeline[1:]:
         splitter = own_splitter(given)
         if splitter is None:
             stages.append(_as_stage(given, invoke))
-        elif not _splits(pipeline[0], splitter.splits) and not any(
-            isinstance(stage, Split) and stage.splits == splitter.splits for stage in stages
-        ):
+        elif splitter.level not in split_levels(stages) and not _splits(stages[0], splitter.level):
             stages.append(splitter)
     return stages
 
 
-def _splits(source: Any, level: str) -> bool:
+def _splits(source: Any, level: Level) -> bool:
     """Whether the source, or each dataset that it reads from, has such a splitter."""
     if isinstance(source, webdataset.DataPipeline) and has_splitter(source.pipeline, level):
         return True
@@ -51,13 +63,13 @@ def _as_stage(given: Any, invoke: Invoke) -> Stage:
     if given is tarfile_samples:
         return ReadShards()
     if isinstance(given, Stage):
-        return Expand(given) if given.expands else given
+        return given
     if isinstance(given, Stateless):
         stage = _as_stage(given.stage, invoke)
-        return Expand(Foreign(given.stage, invoke)) if stage.is_opaque else stage
+        return ForeignFlatMap(given.stage, invoke) if isinstance(stage, Opaque) else stage
     function = given.f if isinstance(given, filters.FilterFunction) else None
     if function is itertools.islice:
         return Slice(*given.args)
     if function in _ONE_TO_MANY:
-        return Expand(Foreign(given, invoke))
+        return ForeignFlatMap(given, invoke)
     return (Foreign if function in _ONE_TO_ONE else Opaque)(given, invoke)

@@ -1,4 +1,4 @@
-"""A weighted blend of datasets."""
+"""The source of a weighted blend of datasets."""
 
 from __future__ import annotations
 
@@ -7,56 +7,38 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch.utils.data import IterableDataset
 
-from ..dataset._data_pipeline import DataPipeline
-from ..dataset._fluent import FluidWrapper
 from ..engine._closures import PicklesClosures
 from ..engine._ids import Id, InnerId
 from ..engine._lane import LaneFinder
-from ..engine._random import draw_below, plain_seed
-from ..engine._saved_ids import Snapshot, changed_items
+from ..engine._random import draw_below
+from ..engine._saved_ids import changed_items
 from ..engine._scope import END, Scope, enclosing_scope
-from ..engine._stage import Context, Run
+from ..engine._stage import Context
 from ..errors import SampleError
-from ..resume._reshard import FINISHED, Deal, OldLanes
-from ._pipeline import Course, Cursor
-from ._source import Outline, Resumable, Source
+from ._pipeline import Pipeline
+from ._pipeline_iterator import PipelineIterator, Repeat
+from ._source import PipelineSignature, Resumable, StageSignature, StatefulIterator
+from ._states import MixState, PipelineState
 
 WhenOneEnds = Literal["restart", "drop", "stop"]
 _DRAW_RANGE = 1 << 53
 _EMPTY_PASSES = 16  # A random filter may empty a few passes over a small dataset.
 
 
-def mix(
-    datasets: Iterable[Any],
-    weights: Iterable[float],
-    seed: int = 0,
-    *,
-    when_one_ends: WhenOneEnds = "restart",
-) -> FluidWrapper:
-    """Take each value from a dataset drawn by weight. The result has the fluent methods.
-
-    With "restart", a dataset that ends begins a new pass, until all have ended once: the weights
-    hold throughout, and nothing is left out. "drop" goes on without it, and "stop" ends there.
-    """
-    source = Mix(list(datasets), list(map(float, weights)), plain_seed(seed), when_one_ends)
-    blend = FluidWrapper(source)
-    blend._lanes = source.lanes
-    return blend
-
-
-class _Restarting(DataPipeline):
+class _Endless(Pipeline):
     """A dataset without end. A lane whose share of it is empty reads all of it instead."""
 
-    def _course(self, scope: Scope) -> Course:
-        course = super()._course(scope)._replace(passes=sys.maxsize)
-        return (
-            course._replace(patience=_EMPTY_PASSES, borrows=True) if scope.version > 1 else course
-        )
+    def _repeat(self, scope: Scope) -> Repeat:
+        repeat = super()._repeat(scope)._replace(passes=sys.maxsize)
+        if scope.version == 1:
+            return repeat
+        return repeat._replace(max_empty_passes=_EMPTY_PASSES, unsplit_if_empty=True)
 
 
 class Mix(PicklesClosures, IterableDataset[Any], Resumable):
@@ -73,10 +55,10 @@ class Mix(PicklesClosures, IterableDataset[Any], Resumable):
         self.weights = weights
         self.seed = seed
         self.when_one_ends = when_one_ends
-        finders = [each._lanes for each in datasets if isinstance(each, DataPipeline)]
+        finders = [each._lanes for each in datasets if isinstance(each, Pipeline)]
         self.lanes = next((finder for finder in finders if finder.given), LaneFinder())
-        kind = _Restarting if when_one_ends == "restart" else DataPipeline
-        self._parts = [
+        kind = _Endless if when_one_ends == "restart" else Pipeline
+        self.parts = [
             kind(each if isinstance(each, IterableDataset) else functools.partial(iter, each))
             for each in datasets
         ]
@@ -84,88 +66,83 @@ class Mix(PicklesClosures, IterableDataset[Any], Resumable):
     def __iter__(self) -> Iterator[Any]:
         return self._start(enclosing_scope(), None)
 
-    def _start(self, scope: Scope, saved: Snapshot) -> Source:
-        saved = saved or self._fresh([None] * len(self.datasets))
+    def _start(self, scope: Scope, saved: MixState | None) -> _MixIterator:
+        saved = saved or self.first_state([None] * len(self.parts))
         parts, total = [], sum(self.weights)
-        for number, part in enumerate(self._parts):
+        for number, part in enumerate(self.parts):
             inner = scope.inner(number)
-            inner.share *= self.weights[number] / total
+            inner.memory_share *= self.weights[number] / total
             parts.append(part._start(inner, saved["parts"][number]))
-        context = Context(Run(scope, self.lanes.find(scope.in_group)))
-        seed = 0 if context.is_dealt_to("rank") and scope.version > 1 else self.seed
-        key = context.seeded_key("mix", seed, context.own_lane(), scope.rerun)
-        return _Blend(self, parts, key, saved, scope)
+        return _MixIterator(self, parts, self._key(scope), saved, scope)
 
-    def _fresh(self, parts: Sequence[Snapshot]) -> Snapshot:
+    def _key(self, scope: Scope) -> int:
+        context = Context(replace(scope, lane=self.lanes.find(scope.in_group)))
+        shared_by = context.shared_by()
+        seed = 0 if shared_by == "ranks" and scope.version > 1 else self.seed
+        salt = "mix", seed, context.lane_salt(), scope.earlier_passes
+        return scope.key(*salt, shared_by=shared_by)
+
+    def first_state(self, parts: Sequence[PipelineState | None]) -> MixState:
+        """The state before the first draw, with the datasets standing where `parts` says."""
         live = [number for number, weight in enumerate(self.weights) if weight]
         return {"draws": 0, "live": live, "parts": list(parts)}
 
-    def _redeal(self, scope: Scope, olds: OldLanes, deal: Deal) -> list[Snapshot]:
-        def part_of(old: Snapshot, number: int) -> Snapshot:
-            if not isinstance(old, dict):
-                return old
-            return old["parts"][number] if number in old["live"] else FINISHED
-
-        by_part = [
-            part._redeal(scope.inner(n), {lane: part_of(it, n) for lane, it in olds.items()}, deal)
-            for n, part in enumerate(self._parts)
+    def _signature(self) -> PipelineSignature:
+        stages = [
+            StageSignature(f"mix of {len(self.datasets)}, {self.when_one_ends}"),
+            StageSignature(f"mix({self.weights}, seed={self.seed})", is_adjustable=True),
         ]
-        return [self._fresh(parts) for parts in zip(*by_part, strict=True)]
-
-    def _outline(self) -> Outline:
-        result = Outline([(f"mix of {len(self.datasets)}, {self.when_one_ends}", False)])
-        result.stages.append((f"mix({self.weights}, seed={self.seed})", True))
-        result.drops_rest = self.when_one_ends != "drop"
-        for part in self._parts:
-            result.include(part._outline())
+        result = PipelineSignature(stages, drops_last=self.when_one_ends != "drop")
+        for part in self.parts:
+            result.include(part._signature())
         return result
 
 
-class _Blend(Source):
+class _MixIterator(StatefulIterator[MixState]):
     """Neither a value nor a patch costs more for there being many datasets."""
 
     def __init__(
-        self, mix: Mix, parts: list[Cursor], key: int, saved: Snapshot, scope: Scope
+        self, mix: Mix, parts: list[PipelineIterator], key: int, saved: MixState, scope: Scope
     ) -> None:
         self._mix, self._parts, self._key, self._scope = mix, parts, key, scope
-        self._draws: int = saved["draws"]
-        self._last = 0
-        self._keep(saved["live"])
+        self._draws = saved["draws"]
+        self._last_drawn = 0
+        self._draw_from(saved["live"])
 
-    def _keep(self, live: list[int]) -> None:
+    def _draw_from(self, live: list[int]) -> None:
         self._live = live
-        self._ends = list(itertools.accumulate(self._mix.weights[number] for number in live))
-        self._in_first_pass = {number for number in live if not self._parts[number].number}
-        self._changed: set[int] | None = None  # None until a snapshot has all parts
+        self._weight_sums = list(itertools.accumulate(self._mix.weights[n] for n in live))
+        self._in_first_pass = {number for number in live if not self._parts[number].pass_number}
+        self._changed: set[int] | None = None  # None until a state has been taken of all parts
 
     def __next__(self) -> Any:
         while self._live:
-            point = draw_below(self._key, self._draws, _DRAW_RANGE) / _DRAW_RANGE * self._ends[-1]
+            fraction = draw_below(self._key, self._draws, _DRAW_RANGE) / _DRAW_RANGE
             self._draws += 1
-            self._last = number = self._live[bisect.bisect_left(self._ends, point)]
+            index = bisect.bisect_left(self._weight_sums, fraction * self._weight_sums[-1])
+            self._last_drawn = number = self._live[index]
             part = self._parts[number]
             value = next(part, END)
             if self._changed is not None:
                 self._changed.add(number)
-            if part.number:
+            if part.pass_number:
                 self._in_first_pass.discard(number)
             if value is END:
-                self._end(number)
+                self._end_part(number)
             elif self._in_first_pass:
                 return value
             else:
-                self._keep([])
+                self._draw_from([])
         raise StopIteration
 
-    def _end(self, number: int) -> None:
-        mix = self._mix
-        if mix.when_one_ends == "restart" and self._scope.version > 1:
+    def _end_part(self, number: int) -> None:
+        when_one_ends = self._mix.when_one_ends
+        if when_one_ends == "restart" and self._scope.version > 1:
             self._refuse_empty(number)
-        self._keep([] if mix.when_one_ends == "stop" else [n for n in self._live if n != number])
+        self._draw_from([] if when_one_ends == "stop" else [n for n in self._live if n != number])
 
     def _refuse_empty(self, number: int) -> None:
-        part = self._mix._parts[number]
-        may_be_empty = any(each._may_be_empty for each in part._pipelines())
+        may_be_empty = any(each._may_be_empty for each in self._mix.parts[number]._pipelines())
         if self._parts[number].has_given_up and not may_be_empty:
             raise SampleError(
                 f"Dataset {number} of the mix gives no samples, so the weights cannot hold. Its "
@@ -174,18 +151,19 @@ class _Blend(Source):
             )
 
     @property
-    def current(self) -> Id:
-        return InnerId(self._last, self._parts[self._last].current)
+    def current_id(self) -> Id:
+        return InnerId(self._last_drawn, self._parts[self._last_drawn].current_id)
 
-    def snapshot(self, as_patch: bool) -> Snapshot:
+    def get_state(self, as_patch: bool) -> MixState:
         changed, self._changed = self._changed, set()
         if as_patch and changed is not None:
-            parts = changed_items([(n, self._parts[n].snapshot(True)) for n in changed])
-            return {"draws": self._draws, "live": changed_items([]), "parts": parts}
-        whole = [part.snapshot(False) for part in self._parts]
-        return {"draws": self._draws, "live": self._live, "parts": whole}
+            patches = [(number, self._parts[number].get_state(as_patch=True)) for number in changed]
+            live, parts = changed_items([]), changed_items(patches)
+        else:
+            live, parts = self._live, [part.get_state(as_patch=False) for part in self._parts]
+        return {"draws": self._draws, "live": live, "parts": parts}
 
     def recall(self, ids: Sequence[Id]) -> Iterator[tuple[Id, Any]]:
-        for number, group in itertools.groupby(ids, lambda id: id[0]):
-            for id, value in self._parts[number].recall([inner for _, inner in group]):
-                yield InnerId(number, id), value
+        for number, group in itertools.groupby(ids, lambda each: each[0]):
+            for inner_id, value in self._parts[number].recall([each for _, each in group]):
+                yield InnerId(number, inner_id), value

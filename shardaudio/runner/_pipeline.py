@@ -1,191 +1,155 @@
-"""The iterator of a pipeline: one pass after another."""
+"""A source and its stages, with the seed, the ranks and the epochs that they run under."""
 
 from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
-from ..engine._ids import Id, InnerId
-from ..engine._saved_ids import Snapshot, to_json
-from ..engine._scope import CURRENT, END, Scope
-from ..engine._stage import Run
-from ..resume._reshard import FINISHED, Deal, OldLanes
-from ._pass import Pass, redeal_pass
-from ._source import Source
+import webdataset
 
-if TYPE_CHECKING:
-    from ..dataset._data_pipeline import DataPipeline
+from ..engine._closures import PicklesClosures
+from ..engine._epoch import ChosenEpoch, EpochChoice, NextEpoch
+from ..engine._lane import LaneFinder
+from ..engine._nesting import within
+from ..engine._random import plain_seed
+from ..engine._scope import Scope, enclosing_scope
+from ..engine._stats import Stats
+from ..stages._shard_lists import ResampledShards
+from ..stages._shuffle import Shuffle
+from ..stages._split import has_splitter, own_splitter
+from ._compile import compile_stages
+from ._pipeline_iterator import PipelineIterator, Repeat
+from ._shard_plan import is_shard_list
+from ._signature import signature_of
+from ._source import PipelineSignature, Resumable, StageSignature
+from ._states import PipelineState
 
-_FRESH: Snapshot = {"given": 0, "number": 0, "empty": 0, "passes": []}
-_PASSES_MADE_UP = 2
-
-
-class Course(NamedTuple):
-    """What a cursor runs, and for how long."""
-
-    stages: Sequence[Any]
-    passes: int
-    limit: int | None
-    """Of values."""
-    patience: int
-    """So many empty passes in a row show that this lane will never get anything."""
-    rotates: bool = False
-    """Each pass moves the deal on by one rank, so that no rank always has the short hand."""
-    borrows: bool = False
-    """After an empty pass, the lane reads the other lanes' shares too."""
+_MOST_EMPTY_PASSES = 10_000
 
 
-class Cursor(Source):
-    def __init__(
-        self, pipeline: DataPipeline, scope: Scope, course: Course, saved: Snapshot = None
-    ) -> None:
-        self._pipeline, self._scope, self._course = pipeline, scope, course
-        self._corpus = _corpus_of(pipeline.pipeline[0])
-        self._pass: Pass | None = None
-        self._go_to(saved)
-
-    def _go_to(self, saved: Snapshot) -> None:
-        self.close()
-        self.is_closed = False
-        if saved:
-            self._scope.skip_passes(self._pipeline, self._corpus, saved["number"])
-        saved = saved or _FRESH
-        self._given: int = saved["given"]
-        self.number: int = saved["number"]
-        """Of the current pass."""
-        self._empty: int = saved["empty"]
-        self._waiting: list[Snapshot] = list(saved["passes"])
-        self._then: int = saved.get("then", 0)
-        """After the waiting passes, those before this one are left out."""
-        self._is_unsplit: bool = saved.get("is_unsplit", False)
-
-    def __next__(self) -> Any:
-        token = CURRENT.set(self._scope)
-        try:
-            while self._given != self._course.limit and (current := self._pass or self._begin()):
-                value = next(current.values, END)
-                if value is not END:
-                    self._given += 1
-                    self._empty = -1  # This pass will not count.
-                    return value
-                self._end(current)
-        except BaseException:
-            self.close()
-            raise
-        finally:
-            CURRENT.reset(token)
-        self.close()
-        raise StopIteration
-
-    def _begin(self) -> Pass | None:
-        course, pipeline = self._course, self._pipeline
-        if self.is_closed or self.number >= course.passes or self._empty >= course.patience:
-            return None
-        if self._waiting:
-            self._empty = -1  # A share of what other lanes left may well be empty.
-        elif self.number < self._then:
-            self.number = self._then
-            self._scope.skip_passes(pipeline, self._corpus, self.number)
-        scope = self._scope.begin_pass(pipeline, self._corpus, pipeline._seed())
-        scope.is_unsplit |= self._is_unsplit
-        self._pass = self._open(scope, self._waiting.pop(0) if self._waiting else None)
-        return self._pass
-
-    def _open(self, scope: Scope, saved: Snapshot) -> Pass:
-        pipeline = self._pipeline
-        if self._course.rotates:
-            scope.turn = scope.passes[-1]
-        run = Run(pipeline._adapt(scope), pipeline._lanes.find(scope.in_group))
-        return Pass(self._course.stages, run, pipeline.invoke, saved)
-
-    def _end(self, current: Pass) -> None:
-        current.close()
-        self._pass = None
-        self._scope.end_pass(self._corpus)
-        self.number += 1
-        self._empty += 1
-        self._is_unsplit = self._course.borrows and self._empty > 0
-
-    def close(self) -> None:
-        """Let go of shards and workers. The snapshot stays as it is."""
-        self.is_closed = True
-        if self._pass is not None:
-            self._waiting.insert(0, to_json(self._pass.snapshot(False)))
-            self._pass.close()
-            self._pass = None
-            self._scope.end_pass(self._corpus)
-
-    @property
-    def has_given_up(self) -> bool:
-        return self._empty >= self._course.patience
-
-    @property
-    def current(self) -> Id:
-        return InnerId(self.number, self._pass and self._pass.run.current)
-
-    def snapshot(self, as_patch: bool) -> Snapshot:
-        current = [] if self._pass is None else [self._pass.snapshot(as_patch)]
-        counts = {"given": self._given, "number": self.number, "empty": self._empty}
-        if self._then > self.number:
-            counts["then"] = self._then
-        if self._is_unsplit:
-            counts["is_unsplit"] = True
-        return {**counts, "passes": current + self._waiting}
-
-    def recall(self, ids: Sequence[Id]) -> Iterator[tuple[Id, Any]]:
-        for number, group in itertools.groupby(ids, lambda id: id[0]):
-            again = self._open(self._scope.inner(number, self._pipeline._seed()), None)
-            for id, value in again.run.pair(again.recall([inner for _, inner in group])):
-                yield InnerId(number, id), value
+def empty_passes_among(lanes: int) -> int:
+    """How many to allow. Where shares change with each pass, one says little about the next."""
+    return 1 if lanes == 1 else min(16 * lanes, 256)
 
 
-def _corpus_of(source: Any) -> int:
-    """Tells a second pass over the same shards, even by a pipeline built anew, from a first."""
-    urls = getattr(source, "urls", None)
-    return hash(tuple(map(str, urls))) if isinstance(urls, list) else id(source)
+class Pipeline(webdataset.DataPipeline, PicklesClosures, Resumable):
+    """The inside of `DataPipeline`. A mix and a loader's workers run their datasets in one too."""
+
+    _may_be_empty = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._given_seed: object = None
+        self._lanes = LaneFinder()
+        self._chosen_epoch = ChosenEpoch()
+        self._next_epoch = NextEpoch()
+        self._stats = Stats()
+
+    def iterator1(self) -> Iterator[Any]:
+        """Iterate one pass, whatever `repeat` and `with_epoch` say."""
+        stages = compile_stages(self.pipeline, self.invoke)
+        return PipelineIterator(self, stages, Repeat(), enclosing_scope())
+
+    def _start(self, scope: Scope, saved: PipelineState | None) -> PipelineIterator:
+        self._stats = scope.stats
+        return PipelineIterator(self, self._stages(), self._repeat(scope), scope, saved)
+
+    def _stages(self) -> list[Any]:
+        if type(self).iterator1 is not Pipeline.iterator1:  # A user's subclass makes its own pass.
+            return [self.iterator1]
+        return compile_stages(self.pipeline, self.invoke)
+
+    def _pipelines(self) -> list[Pipeline]:
+        """This one, and those that it reads from."""
+        return [each for each in within(self) if isinstance(each, Pipeline)]
+
+    def _seed(self) -> int | None:
+        return None if self._given_seed is None else plain_seed(self._given_seed)
+
+    def _signature(self) -> PipelineSignature:
+        result, repeat = signature_of(self._stages()), self._repeat(Scope(None))
+        if seed := self._seed():
+            result.stages.append(StageSignature(f"seed={seed}"))
+        if repeat.passes != 1:
+            passes = "" if repeat.passes == sys.maxsize else repeat.passes
+            result.stages.append(StageSignature(f"repeat({passes})"))
+        if repeat.max_values:
+            text = f"with_epoch({repeat.max_values})"
+            result.stages.append(StageSignature(text, is_adjustable=True))
+        return result
+
+    # Epochs
+
+    def _epoch_choice(self) -> EpochChoice:
+        """The latest `set_epoch`, on this pipeline or on one that it reads from."""
+        return max(each._chosen_epoch.get() for each in self._pipelines())
+
+    def _in_epoch(self, scope: Scope) -> Scope:
+        """Follow `set_epoch` and count this pass, unless a loader of ours has done that."""
+        choice = self._epoch_choice()
+        if choice.time > scope.set_epoch_time:
+            epoch = choice.epoch
+            scope = replace(scope, epoch=epoch, split_epoch=epoch, set_epoch_time=choice.time)
+        elif scope.epoch is not None or not any(map(_has_seed, self._pipelines())):
+            return scope
+        lane = self._lanes.find(scope.in_group)
+        unread = max(each._next_epoch.get(lane, choice) for each in self._pipelines())
+        extra_passes = unread - choice.epoch if scope.version > 1 else 0
+        scope = replace(scope, extra_passes=scope.remember(f"further {choice.epoch}", extra_passes))
+        self._count_pass(scope)
+        return scope
+
+    def _count_pass(self, scope: Scope) -> None:
+        lane, choice = self._lanes.find(scope.in_group), self._epoch_choice()
+        for each in self._pipelines():
+            each._next_epoch.set(lane, choice, (scope.epoch or 0) + scope.extra_passes + 1)
+
+    # Passes
+
+    def _enter_pass(self, scope: Scope) -> None:
+        """Add to the scope of a pass what follows from this pipeline's seeds and splitters."""
+        scope.lane = self._lanes.find(scope.in_group)
+        scope.may_split |= any(stage is webdataset.split_by_node for stage in self.pipeline)
+        if (seed := self._seed()) is not None:
+            scope.seed = seed
+        if scope.version == 1:
+            scope.split_later = frozenset()
+            if scope.epoch is None and (choice := self._chosen_epoch.get()).time:
+                scope.epoch = choice.epoch
+            return
+        pipelines = self._pipelines()
+        seeds = [each._seed() for each in pipelines if is_shard_list(each.pipeline[0])]
+        is_seeded = bool(seeds) and None not in seeds
+        if is_seeded and scope.seed is None:
+            scope.seed = 0  # The stages around seeded datasets are not left to chance either.
+        scope.ranks_alike = is_seeded and not any(map(_differs_by_rank, pipelines))
+
+    def _repeat(self, scope: Scope) -> Repeat:
+        max_values = self.nsamples if self.repetitions != 1 and self.nsamples > 0 else None
+        return Repeat(self.repetitions, max_values, self._max_empty_passes(scope))
+
+    def _max_empty_passes(self, scope: Scope) -> int:
+        lane = self._lanes.find(scope.in_group)
+        lanes = lane.world_size * lane.num_workers
+        shuffled = itertools.dropwhile(lambda stage: not isinstance(stage, Shuffle), self.pipeline)
+        # Any other source than a list of shards may give a lane another share each pass as well.
+        has_other_source = scope.version > 1 and not is_shard_list(self.pipeline[0])
+        shares_change = has_other_source or any(map(own_splitter, shuffled))
+        if lanes == 1 or not shares_change:
+            return 1
+        if self.repetitions <= _MOST_EMPTY_PASSES:
+            return _MOST_EMPTY_PASSES
+        return empty_passes_among(lanes)
 
 
-def redeal_passes(
-    pipeline: DataPipeline, scope: Scope, course: Course, olds: OldLanes, deal: Deal
-) -> list[Snapshot]:
-    """Old lanes may stand in different passes. Each pass that any has begun is dealt by itself.
-
-    Where passes never end and lanes keep their shares, one with a small share may be hundreds of
-    passes ahead. Only the slowest lane's are then made up: the rest would be its shards alone.
-    """
-    last = course.passes if course.passes < sys.maxsize else 0
-    cursors = {lane: old or _FRESH for lane, old in olds.items() if old != FINISHED}
-    first = min((old["number"] for old in cursors.values()), default=course.passes)
-    stop = max((_first_unbegun(old) for old in cursors.values()), default=last)
-    if len(cursors) < len(olds):
-        stop = max(stop, last)
-    numbers = range(first, stop)
-    by_pass = []
-    for number in numbers if last or course.rotates else numbers[:_PASSES_MADE_UP]:
-        inner = pipeline._adapt(scope.inner(number, pipeline._seed()))
-        inner.turn = number if course.rotates else inner.turn
-        in_pass = {lane: _in_pass(cursors.get(lane), number) for lane in olds}
-        by_pass.append(redeal_pass(course.stages, inner, in_pass, deal))
-    counts = [old["given"] for old in cursors.values()]
-    shared = {"given": sum(counts) // max(len(counts), 1), "number": first, "empty": 0}
-    return [
-        {**shared, "then": stop, "passes": [each[n] for each in by_pass]}
-        for n in range(len(deal.hands))
-    ]
+def _has_seed(pipeline: Pipeline) -> bool:
+    seeds = [getattr(stage, "seed", None) for stage in pipeline.pipeline]
+    return any(seed is not None for seed in (pipeline._given_seed, *seeds))
 
 
-def _first_unbegun(cursor: Snapshot) -> int:
-    number: int = max(cursor["number"] + len(cursor["passes"]), cursor.get("then", 0))
-    return number
-
-
-def _in_pass(cursor: Snapshot, number: int) -> Snapshot:
-    if cursor is None or number < cursor["number"]:
-        return FINISHED
-    if number >= _first_unbegun(cursor):
-        return None
-    begun = cursor["passes"][number - cursor["number"] :]
-    # What a lane had left of a borrowed pass is other lanes' work, and is dealt as theirs.
-    return begun[0] if begun and not cursor.get("is_unsplit") else FINISHED
+def _differs_by_rank(pipeline: Pipeline) -> bool:
+    stages = pipeline.pipeline
+    return isinstance(stages[0], ResampledShards) or has_splitter(stages, "rank")

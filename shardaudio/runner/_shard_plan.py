@@ -1,7 +1,7 @@
-"""The head of a pipeline: its source, and the stages that shards pass before they are read.
+"""The shard plan: a pipeline's source, and the stages that shards pass before they are read.
 
-A head does no I/O, so it is resumed by running it again and passing over what was taken. Its state
-is then a count, however many shards there are, and may hide any stage of a user's.
+A plan does no I/O, so it is resumed by running it again and passing over what was taken. Its state
+is then a count, however many shards there are, and it may hold any stage of a user's.
 """
 
 from __future__ import annotations
@@ -9,99 +9,117 @@ from __future__ import annotations
 import functools
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import webdataset
 
-from ..engine._ids import Id, from_json
-from ..engine._lane import Lane
-from ..engine._saved_ids import Snapshot, pack, unpack
+from ..engine._ids import Id
+from ..engine._saved_ids import unpack
 from ..engine._scope import Scope
-from ..engine._stage import Context, Recall, Run
-from ..engine._stage_state import Held
+from ..engine._stage import Recall, context_at
+from ..engine._stage_state import Buffer
 from ..errors import StateError
-from ..resume._fingerprint import stable_name
-from ..resume._reshard import FINISHED, SPAN, Deal, OldLanes, Span, cannot_redeal, hand_of
-from ..stages._foreign import Invoke
+from ..reading._span import SPAN, Span
+from ..stages._foreign import Invoke, Opaque
 from ..stages._read import ReadShards
-from ..stages._shard_lists import ResampledShards
+from ..stages._shard_lists import ResampledShards, as_shard, stable_name
 from ..stages._shuffle import Shuffle
-from ..stages._slice import Slice
 from ..stages._split import Split
+from ._states import ShardPlanState
 
-Work = tuple[Id, Span]
 _LISTS: tuple[Any, ...] = (list, webdataset.SimpleShardList, ResampledShards)
+FRESH_PLAN = ShardPlanState(taken=0, digest=0, dealt=None, has_own_hand=True)
 
 
-def is_listed(source: object) -> bool:
+def is_shard_list(source: object) -> bool:
     return isinstance(source, _LISTS)
 
 
-def head_length(stages: Sequence[Any]) -> int:
-    """0 if the source gives no shards that we know of."""
+def plan_length(stages: Sequence[Any]) -> int:
+    """How many of a pipeline's stages, its source included, make the plan. 0 if it has none."""
     for index, stage in enumerate(stages[1:], 1):
         if isinstance(stage, ReadShards):
             return index
-    if not is_listed(stages[0]):
+    if not is_shard_list(stages[0]):
         return 0
-    return 1 + len(list(itertools.takewhile(lambda s: isinstance(s, Shuffle | Split), stages[1:])))
+    length = 1
+    while length < len(stages) and isinstance(stages[length], Shuffle | Split):
+        length += 1
+    return length
 
 
-class Head:
-    def __init__(self, stages: Sequence[Any], run: Run, invoke: Invoke, saved: Snapshot) -> None:
+def is_predictable(plan: Sequence[Any]) -> bool:
+    """Whether any lane's shards can be worked out here, and each from its id."""
+    iterates = getattr(type(plan[0]), "__iter__", None)
+    is_known_list = any(iterates is kind.__iter__ for kind in _LISTS)
+    return is_known_list and not any(isinstance(stage, Opaque) for stage in plan[1:])
+
+
+class ShardPlan:
+    """Gives one lane its shards, for one pass."""
+
+    def __init__(
+        self, stages: Sequence[Any], scope: Scope, invoke: Invoke, saved: ShardPlanState | None
+    ) -> None:
         """`stages` is the whole pipeline."""
-        saved = saved or {}
-        self._stages, self._run, self._invoke = stages, run, invoke
-        self._length = head_length(stages)
-        self._taken: int = saved.get("taken", 0)
-        self._digest: int = saved.get("digest", 0)
-        self._dealt = Held(unpack(saved.get("dealt")))
-        self._has_own_hand: bool = saved.get("has_own_hand", True)
-        self._is_ours = _is_ours(stages[: self._length])
+        saved = saved or FRESH_PLAN
+        self._stages, self._scope, self._invoke = stages, scope, invoke
+        self._length = plan_length(stages)
+        self._taken = saved["taken"]
+        self._digest = saved["digest"]
+        self._inherited = Buffer(unpack(saved["dealt"]))
+        self._has_own_share = saved["has_own_hand"]
+        self._is_predictable = is_predictable(stages[: self._length])
         self._seen: dict[Id, Any] = {}
 
-    def snapshot(self, as_patch: bool) -> Snapshot:
+    def get_state(self, as_patch: bool) -> ShardPlanState:
         return {
             "taken": self._taken,
             "digest": self._digest,
-            "dealt": self._dealt.snapshot(as_patch),
-            "has_own_hand": self._has_own_hand,
+            "dealt": self._inherited.save(as_patch),
+            "has_own_hand": self._has_own_share,
         }
 
-    def settle(self) -> None:
-        """Make its stages draw their keys now."""
+    def draw_keys(self) -> None:
+        """Make its stages draw their random keys now."""
         _ = self._rest
 
-    def values(self) -> Iterator[Any]:
-        run, scope = self._run, self._run.scope
-        while self._dealt:
-            (id, span), _ = self._dealt.take()
-            for shard in self.recall([id]):
-                yield shard if Span(*span) == Span() else {**_as_dict(shard), SPAN: Span(*span)}
-        if not self._has_own_hand:
+    def shards(self) -> Iterator[Any]:
+        scope, source = self._scope, self._stages[0]
+        while self._inherited:
+            (shard_id, saved_span), _ = self._inherited.take()
+            span = Span(*saved_span)
+            for shard in self.recall([shard_id]):
+                yield shard if span == Span() else {**as_shard(shard), SPAN: span}
+        if not self._has_own_share:
             return
-        is_drawn = isinstance(self._stages[0], ResampledShards)
-        may_be_endless = is_drawn or not is_listed(self._stages[0]) or any(scope.passes)
-        for run.current, shard in self._rest:
+        is_resampled = isinstance(source, ResampledShards)
+        may_be_endless = is_resampled or not is_shard_list(source) or any(scope.passes)
+        for shard in scope.without_ids(self._rest):
             self._taken += 1
-            if not self._is_ours:
-                self._digest = _digest(shard, self._digest)
+            if not self._is_predictable:
+                self._digest = _add_to_digest(self._digest, shard)
             if may_be_endless:
-                scope.tally.endless_input(is_shard=is_drawn)
+                scope.stats.endless_input(is_shard=is_resampled)
             yield shard
 
     def recall(self, ids: Sequence[Id]) -> Iterator[Any]:
-        if self._is_ours:
-            recall: Recall = functools.partial(_pick, self._run, self._listed)
+        if self._is_predictable:
+            recall: Recall = self._look_up
             for index in range(1, self._length):
-                context = _context(self._stages, index, self._run, recall)
+                context = context_at(self._stages, index, self._scope, recall)
                 recall = functools.partial(self._stages[index].recall, context)
             return recall(ids)
-        rest = self._rest
-        while any(id not in self._seen for id in ids) and (pair := next(rest, None)):
-            self._seen[pair[0]] = pair[1]  # An earlier pass, whose head runs for this alone.
-        return self._run.feed((id, self._seen[id]) for id in ids if id in self._seen)
+        # The shards may be those of an earlier pass, whose plan then runs for this alone.
+        seen, rest = self._seen, self._rest
+        while not all(shard_id in seen for shard_id in ids) and (pair := next(rest, None)):
+            seen[pair[0]] = pair[1]
+        return self._scope.without_ids((each, seen[each]) for each in ids if each in seen)
+
+    def _look_up(self, ids: Sequence[Id]) -> Iterator[Any]:
+        listed = self._listed
+        return self._scope.without_ids((each, listed[each % len(listed)]) for each in ids)
 
     @functools.cached_property
     def _listed(self) -> Sequence[Any]:
@@ -112,20 +130,20 @@ class Head:
 
     @functools.cached_property
     def _rest(self) -> Iterator[tuple[Id, Any]]:
-        """What has not been taken."""
-        run, stages = self._run, self._stages
-        if isinstance(stages[0], ResampledShards) and self._is_ours:
-            values = run.feed(stages[0]._draw(run.scope))
+        """The shards that have not been taken, with their ids."""
+        scope, stages = self._scope, self._stages
+        if isinstance(stages[0], ResampledShards) and self._is_predictable:
+            shards = scope.without_ids(stages[0]._draw(scope))
         else:
-            values = run.feed(
-                enumerate(run.scope.iterate(functools.partial(self._invoke, stages[0])))
-            )
+            start = functools.partial(self._invoke, stages[0])
+            shards = scope.without_ids(enumerate(scope.iterate(start)))
         for index in range(1, self._length):
-            values = stages[index].apply(values, _context(stages, index, run))
-        pairs, digest = run.pair(values), 0
-        for id, shard in itertools.islice(pairs, self._taken):
-            if not self._is_ours:
-                self._seen[id], digest = shard, _digest(shard, digest)
+            shards = stages[index].apply(shards, context_at(stages, index, scope))
+        pairs, digest = scope.with_ids(shards), 0
+        for shard_id, shard in itertools.islice(pairs, self._taken):
+            if not self._is_predictable:
+                self._seen[shard_id] = shard
+                digest = _add_to_digest(digest, shard)
         if digest != self._digest:
             raise StateError(
                 "The stages before the reader give other shards than when the state was saved. "
@@ -134,99 +152,5 @@ class Head:
         return pairs
 
 
-def _is_ours(head: Sequence[Any]) -> bool:
-    """Whether any lane's shards can be worked out here, and each from its id."""
-    iterates = getattr(type(head[0]), "__iter__", None)
-    is_known = any(iterates is kind.__iter__ for kind in _LISTS)
-    return is_known and not any(stage.is_opaque for stage in head[1:])
-
-
-def _context(stages: Sequence[Any], index: int, run: Run, recall: Recall = iter) -> Context:
-    return Context(run, stages[:index], stages[index + 1 :], recall_inputs=recall)
-
-
-def _pick(run: Run, listed: Sequence[Any], ids: Sequence[Id]) -> Iterator[Any]:
-    return run.feed((id, listed[id % len(listed)]) for id in ids)
-
-
-def _as_dict(shard: Any) -> Mapping[str, Any]:
-    return shard if isinstance(shard, Mapping) else {"url": shard}
-
-
-def _digest(shard: Any, earlier: int) -> int:
-    return zlib.crc32(stable_name(str(_as_dict(shard).get("url"))), earlier)
-
-
-def redeal_head(
-    stages: Sequence[Any], scope: Scope, olds: OldLanes, begun: Sequence[Any], deal: Deal
-) -> list[Snapshot]:
-    """`begun` is the work that the old lanes' readers had open."""
-    head = stages[: head_length(stages)]
-    is_drawn = isinstance(head[0], ResampledShards)
-    _check_dealable(head, next(iter(olds)), deal.lane, is_drawn)
-    work: list[Work] = [(id, Span(*span)) for id, span in from_json(begun)]
-    hands = _Hands(stages, scope)
-    for lane, old in olds.items():
-        if old == FINISHED:
-            continue
-        old = old or {"taken": 0, "dealt": None, "has_own_hand": True}
-        work += [(id, Span(*span)) for id, span in reversed(unpack(old["dealt"]))]
-        if old["has_own_hand"] and not is_drawn:
-            rest = hands.of(lane, len(head) - 1)[old["taken"] :]
-            work += [(id, _as_dict(shard).get(SPAN, Span())) for id, shard in rest]
-    # Draws go on from beyond any lane's last, so that no lane repeats an earlier one's.
-    taken = max((old["taken"] for old in olds.values() if isinstance(old, dict)), default=0)
-    share = _share if any(isinstance(stage, ReadShards) for stage in stages) else None
-    return [
-        {
-            "taken": taken * is_drawn,
-            "digest": 0,
-            "dealt": pack(list(reversed(hand_of(work, hand, deal.count, share)))),
-            "has_own_hand": is_drawn,
-        }
-        for hand in deal.hands
-    ]
-
-
-def _share(work: Work, number: int, shares: int) -> Work:
-    return work[0], work[1].share(number, shares)
-
-
-def _check_dealable(head: Sequence[Any], old: Lane, new: Lane, is_drawn: bool) -> None:
-    after_split = itertools.dropwhile(lambda stage: not isinstance(stage, Split), head)
-    if not _is_ours(head) or any(isinstance(stage, Slice) for stage in after_split):
-        raise cannot_redeal(
-            "the shards pass through a source or a stage that is not ours, so other lanes' "
-            "shards are not known. Use SimpleShardList, shuffle, split_by_node and split_by_worker"
-        )
-    levels = {stage.splits for stage in head[1:]}
-    counts = {
-        "rank": (old.world_size, new.world_size),
-        "worker": (old.num_workers, new.num_workers),
-    }
-    for level, count in counts.items():
-        if level not in levels and max(count) > 1 and not is_drawn:
-            raise cannot_redeal(f"the shards are not split by {level}. Add that splitter")
-
-
-class _Hands:
-    """Any lane's shards. Lanes that agree up to some stage share the work up to there."""
-
-    def __init__(self, stages: Sequence[Any], scope: Scope) -> None:
-        self._stages, self._scope = stages, scope
-        self._known: dict[tuple[int, tuple[int, int]], Sequence[tuple[Id, Any]]] = {}
-
-    def of(self, lane: Lane, index: int) -> Sequence[tuple[Id, Any]]:
-        """The outputs of the stage at `index`."""
-        stage, run = self._stages[index], Run(self._scope, lane)
-        context = _context(self._stages, index, run)
-        key = index, context.own_lane()
-        if key not in self._known:
-            if index == 0:
-                self._known[key] = list(enumerate(stage))
-            elif isinstance(stage, Split):
-                self._known[key] = stage.deal(self.of(lane, index - 1), context)
-            else:
-                inputs = run.feed(self.of(lane, index - 1))
-                self._known[key] = list(run.pair(stage.apply(inputs, context)))
-        return self._known[key]
+def _add_to_digest(digest: int, shard: Any) -> int:
+    return zlib.crc32(stable_name(str(as_shard(shard).get("url"))), digest)

@@ -1,40 +1,33 @@
-"""Sources that can say where they stand: pipelines, mixes, and a loader's workers."""
+"""Sources that can be resumed: pipelines, mixes, and a loader's workers."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from ..engine._epoch import CountsEpochs
 from ..engine._ids import Id
-from ..engine._saved_ids import Snapshot
 from ..engine._scope import Scope
-from ..resume._reshard import Deal, OldLanes
+
+State = TypeVar("State")
 
 
-class Source(Iterator[Any]):
+class StatefulIterator(Iterator[Any], Generic[State]):
+    """An iterator that can say where it stands."""
+
     @property
     @abstractmethod
-    def current(self) -> Id:
+    def current_id(self) -> Id:
         """The id of the last value."""
 
     @abstractmethod
-    def snapshot(self, as_patch: bool) -> Snapshot: ...
+    def get_state(self, as_patch: bool) -> State:
+        """With `as_patch`, parts may hold only what has changed since the last call."""
 
     def recall(self, ids: Sequence[Id]) -> Iterator[tuple[Id, Any]]:
-        """Only if its outline says that it can."""
-        raise NotImplementedError
-
-
-class CountsEpochs:
-    """A stage that counts its own starts, where no loader or `set_epoch` tells it the epoch."""
-
-    @property
-    def _times_started(self) -> int:
-        raise NotImplementedError
-
-    def _count_from(self, times_started: int) -> None:
+        """Make these values again. It is called only if the source's signature says it can be."""
         raise NotImplementedError
 
 
@@ -43,42 +36,47 @@ class Corpus(NamedTuple):
     storage_options: Mapping[str, Any] | None
 
 
-@dataclass
-class Outline:
-    """What a state has to fit."""
+class StageSignature(NamedTuple):
+    text: str
+    """The stage's name, and in brackets its settings."""
+    is_adjustable: bool = False
+    """Its settings, such as a batch size, may change when the number of lanes does."""
 
-    stages: list[tuple[str, bool]] = field(default_factory=list)
-    """Descriptions, each with whether its settings may change when the layout does."""
+
+@dataclass
+class PipelineSignature:
+    """What a saved state has to fit, and how far the pipeline can be resumed."""
+
+    stages: list[StageSignature] = field(default_factory=list)
     corpora: list[Corpus] = field(default_factory=list)
     replayed: list[str] = field(default_factory=list)
-    """The stages for whose sake a resume replays."""
+    """The stages for whose sake a resume runs the pass again from its start."""
     can_recall: bool = True
-    drops_rest: bool = False
+    drops_last: bool = False
     """A lane may end with inputs left over."""
-    counting: list[CountsEpochs] = field(default_factory=list)
+    epoch_counters: list[CountsEpochs] = field(default_factory=list)
 
-    def include(self, other: Outline) -> None:
+    def include(self, other: PipelineSignature) -> None:
         self.stages += other.stages
         self.corpora += other.corpora
         self.replayed += other.replayed
-        self.counting += other.counting
+        self.epoch_counters += other.epoch_counters
         self.can_recall &= other.can_recall
-        self.drops_rest |= other.drops_rest
+        self.drops_last |= other.drops_last
 
 
 class Resumable:
+    """A dataset whose iterator can start from a saved state."""
+
     def _is_resumable(self) -> bool:
         """False for a user's subclass that iterates in a way of its own."""
         return True
 
-    def _start(self, scope: Scope, saved: Snapshot) -> Source:
+    def _start(self, scope: Scope, saved: Any) -> StatefulIterator[Any]:
+        """`saved` is what such an iterator's `get_state` gave, or None to start afresh."""
         raise NotImplementedError
 
-    def _redeal(self, scope: Scope, olds: OldLanes, deal: Deal) -> list[Snapshot]:
-        """Pool what the old lanes have left, and return a snapshot for each of the deal's hands."""
-        raise NotImplementedError
-
-    def _outline(self) -> Outline:
+    def _signature(self) -> PipelineSignature:
         raise NotImplementedError
 
 

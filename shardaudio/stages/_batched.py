@@ -10,30 +10,33 @@ from typing import Any
 from webdataset import filters
 
 from ..engine._ids import BatchId, Id
-from ..engine._stage import Context, Run, Stage
+from ..engine._scope import Scope
+from ..engine._stage import Context, Recall, StatefulStage
+from ..engine._stage_state import StageState
 
 _RECALLED_AT_ONCE = 256
 
 
-def recall_batches(
-    run: Run, ids: Sequence[Id], recall_members: Callable[[Sequence[Id]], Iterator[Any]]
-) -> Iterator[list[Any]]:
+def recall_batches(scope: Scope, ids: Sequence[Id], recall_members: Recall) -> Iterator[list[Any]]:
     """Each batch's members, many batches at a time, since they lie in the same shards."""
     for start in range(0, len(ids), _RECALLED_AT_ONCE):
         batches = ids[start : start + _RECALLED_AT_ONCE]
-        wanted = sorted({id for batch in batches for id in batch})
-        found = {pair[0]: pair for pair in run.pair(recall_members(wanted))}
+        wanted = sorted({member for batch in batches for member in batch})
+        found = {pair[0]: pair for pair in scope.with_ids(recall_members(wanted))}
         for batch in batches:
-            if members := [found[id][1] for id in batch if id in found]:
-                run.current = BatchId(found[id][0] if id in found else id for id in batch)
-                yield members
+            if values := [found[member][1] for member in batch if member in found]:
+                scope.current_id = BatchId(found[it][0] if it in found else it for it in batch)
+                yield values
 
 
-class Batched(Stage):
-    """Collates `batchsize` values at a time. Unlike webdataset's, it holds none between batches."""
+class Batched(StatefulStage[StageState]):
+    """Collate a fixed number of values at a time. For audio, `audio_batches` is faster, and pads.
 
-    remembers = True  # only that its input has ended
-    is_adjustable = True
+    Args:
+        batchsize: Values in a batch.
+        collation_fn: Makes the batch of a list of values. None leaves the list.
+        partial: Whether to keep a last batch that is not full.
+    """
 
     def __init__(
         self,
@@ -46,22 +49,26 @@ class Batched(Stage):
         self.batchsize = int(min(batchsize, sys.maxsize))
         self.collation_fn = collation_fn
         self.partial = partial
-        self.drops_rest = not partial
+        self.drop_last = not partial
 
     def describe(self) -> str:
         return f"batched({self.batchsize}, partial={bool(self.partial)})"
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        run = context.run
-        while held := list(run.pair(itertools.islice(source, self.batchsize))):
-            if len(held) < self.batchsize and not self.partial:
+    def new_state(self) -> StageState:
+        """It holds nothing between batches, and need only know whether its input has ended."""
+        return StageState()
+
+    def iterate(self, inputs: Iterator[Any], state: StageState, context: Context) -> Iterator[Any]:
+        scope = context.scope
+        while pairs := list(scope.with_ids(itertools.islice(inputs, self.batchsize))):
+            if len(pairs) < self.batchsize and not self.partial:
                 return
-            ids, values = zip(*held, strict=True)
-            run.current = BatchId(ids)
+            ids, values = zip(*pairs, strict=True)
+            scope.current_id = BatchId(ids)
             yield self._collate(list(values))
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
-        return map(self._collate, recall_batches(context.run, ids, context.recall_inputs))
+        return map(self._collate, recall_batches(context.scope, ids, context.recall_inputs))
 
     def _collate(self, values: list[Any]) -> Any:
         return values if self.collation_fn is None else self.collation_fn(values)

@@ -1,90 +1,85 @@
-"""Makes a stage resumable that gives any number of outputs for each input."""
+"""Stages that give any number of outputs for each input, made from that input alone.
+
+An output's id is (its input's id, its number among that input's outputs).
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..engine._ids import Id, from_json
-from ..engine._saved_ids import Snapshot
-from ..engine._stage import Context, Stage
-from ..resume._reshard import Deal
+from ..engine._stage import Context, StatefulStage
+from ..engine._stage_state import StageState
 
 
-class Stateless:
-    """Declares that what a stage yields depends only on the last input that it pulled.
+@dataclass
+class FlatMapState(StageState):
+    begun: Sequence[tuple[Id, int]] = ()
+    """An input's id, and how many of its outputs were given. Other lanes may have left more."""
 
-    It may yield any number of values for that input, but keeps nothing for the next and reads no
-    input ahead. Resume then need not replay the epoch.
-    """
-
-    def __init__(self, stage: Callable[[Iterator[Any]], Iterable[Any]]) -> None:
-        if not (callable(stage) or hasattr(stage, "run")):
-            raise TypeError(f"stateless takes a stage, not {type(stage).__name__}.")
-        self.stage = stage
-
-    def __call__(self, source: Iterator[Any]) -> Iterable[Any]:
-        outputs: Iterable[Any] = getattr(self.stage, "run", self.stage)(source)
-        return outputs
+    def needs_recall(self) -> bool:
+        return True
 
 
-class Expand(Stage):
-    """Its state is how many outputs it has given of the inputs that it has begun."""
+class FlatMap(StatefulStage[FlatMapState]):
+    """A subclass gives `outputs` and `describe`, and is then resumed between any two outputs."""
 
-    remembers = holds = True
+    @abstractmethod
+    def outputs(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        """Yield all outputs of one input before taking the next."""
 
-    def __init__(self, inner: Stage) -> None:
-        self._inner = inner
+    def new_state(self) -> FlatMapState:
+        return FlatMapState()
 
-    def describe(self) -> str:
-        return self._inner.describe()
+    def iterate(
+        self, inputs: Iterator[Any], state: FlatMapState, context: Context
+    ) -> Iterator[Any]:
+        scope = context.scope
+        waiting = sorted(from_json(state.begun), reverse=True)
+        already_given = 0
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        run, notes = context.run, context.memory.notes
-        waiting, given = sorted(from_json(notes.get("begun", ())), reverse=True), 0
-
-        def begun() -> Iterator[Any]:
-            nonlocal given
-            for value in context.recall_inputs([id for id, _ in reversed(waiting)]):
-                while (entry := waiting.pop())[0] != run.current:
-                    pass  # One that could not be made again.
-                given = entry[1]
+        def begun_inputs() -> Iterator[Any]:
+            nonlocal already_given
+            for value in context.recall_inputs([input_id for input_id, _ in reversed(waiting)]):
+                input_id, already_given = waiting.pop()
+                while input_id != scope.current_id:  # It could not be made again.
+                    input_id, already_given = waiting.pop()
                 yield value
             waiting.clear()
-            given = 0
+            already_given = 0
 
-        inputs = itertools.chain(begun(), source) if waiting else source
-        for parent, number, value in self._number(inputs, context):
-            if number >= given:
-                notes["begun"] = [(parent, number + 1), *waiting]
-                run.current = parent, number
+        if waiting:
+            inputs = itertools.chain(begun_inputs(), inputs)
+        for input_id, number, value in self._numbered_outputs(inputs, context):
+            if number >= already_given:
+                state.begun = [(input_id, number + 1), *waiting]
+                scope.current_id = input_id, number
                 yield value
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
-        wanted, parents = set(ids), sorted({parent for parent, _ in ids})
-        for parent, number, value in self._number(context.recall_inputs(parents), context):
-            if (parent, number) in wanted:
-                context.run.current = parent, number
+        wanted = set(ids)
+        inputs = context.recall_inputs(sorted({input_id for input_id, _ in ids}))
+        for input_id, number, value in self._numbered_outputs(inputs, context):
+            if (input_id, number) in wanted:
+                context.scope.current_id = input_id, number
                 yield value
 
-    def redeal(self, memories: Sequence[Snapshot], deal: Deal) -> list[Snapshot]:
-        begun = [entry for memory in memories for entry in memory.get("notes", {}).get("begun", ())]
-        return [{"notes": {"begun": begun[hand :: deal.count]}} for hand in deal.hands]
+    def _numbered_outputs(
+        self, inputs: Iterator[Any], context: Context
+    ) -> Iterator[tuple[Id, int, Any]]:
+        scope = context.scope
+        input_id, number = scope.current_id, 0
 
-    def _number(self, source: Iterator[Any], context: Context) -> Iterator[tuple[Id, int, Any]]:
-        run = context.run
-        parent, number = run.current, 0
-
-        def inputs() -> Iterator[Any]:
-            nonlocal parent, number
-            for value in source:
-                parent, number = run.current, 0
+        def watched_inputs() -> Iterator[Any]:
+            nonlocal input_id, number
+            for value in inputs:
+                input_id, number = scope.current_id, 0
                 yield value
 
-        for value in self._inner.apply(inputs(), context):
-            yield parent, number, value
+        for value in self.outputs(watched_inputs(), context):
+            yield input_id, number, value
             number += 1
-
-
-stateless = Stateless

@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 
 from webdataset.filters import FilterFunction
 
-from ..engine._stage import Context, Run, Stage
+from ..engine._scope import Scope
+from ..engine._stage import Context, Stage
+from ._flat_map import FlatMap
 
 Invoke: TypeAlias = Callable[..., Iterable[Any]]
 """webdataset's `DataPipeline.invoke`, which runs a source or a stage of any kind."""
@@ -23,7 +25,7 @@ def name_of(stage: object) -> str:
 
 
 class Foreign(Stage):
-    """As it stands, a stage that maps one input to at most one output."""
+    """One that maps each input to at most one output."""
 
     def __init__(self, stage: Any, invoke: Invoke) -> None:
         self._stage = stage
@@ -32,18 +34,31 @@ class Foreign(Stage):
     def describe(self) -> str:
         return name_of(self._stage)
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        return iter(self._invoke(_counting_skips(self._stage, context.run), source))
+    def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        return iter(self._invoke(_counting_skips(self._stage, context.scope), inputs))
+
+
+class ForeignFlatMap(FlatMap):
+    """One that makes any number of outputs of each input, from that input alone."""
+
+    def __init__(self, stage: Any, invoke: Invoke) -> None:
+        self._foreign = Foreign(stage, invoke)
+
+    def describe(self) -> str:
+        return self._foreign.describe()
+
+    def outputs(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        return self._foreign.apply(inputs, context)
 
 
 class Opaque(Foreign):
-    is_opaque = True
+    """One of which nothing is known. It may hold values, so a resume replays the pass."""
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        return _follow_ids(super().apply(source, context), context.run)
+    def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        return _follow_ids(super().apply(inputs, context), context.scope)
 
 
-def _counting_skips(stage: Any, run: Run) -> Any:
+def _counting_skips(stage: Any, scope: Scope) -> Any:
     """The same stage, with its error handler, if it was given one, made to count."""
     if not isinstance(stage, FilterFunction):
         return stage
@@ -53,18 +68,21 @@ def _counting_skips(stage: Any, run: Run) -> Any:
         return stage
     if not callable(call.arguments.get("handler")):
         return stage
-    call.arguments["handler"] = functools.partial(run.handle, call.arguments["handler"])
+    call.arguments["handler"] = functools.partial(scope.handle, call.arguments["handler"])
     return FilterFunction(stage.f, *call.args[1:], **call.kwargs)
 
 
-def _follow_ids(outputs: Iterable[Any], run: Run) -> Iterator[Any]:
+def _follow_ids(outputs: Iterable[Any], scope: Scope) -> Iterator[Any]:
     """An output belongs to the last input pulled.
 
     Such ids keep random draws apart. Nothing can be recalled by them.
     """
-    given, parent, number = None, run.current, 0
+    last_id, input_id, number = None, scope.current_id, 0
     for value in outputs:
-        parent, number = (parent, number + 1) if run.current is given else (run.current, 0)
-        given = run.current = parent, number
+        if scope.current_id is last_id:  # No input was taken since the last output.
+            number += 1
+        else:
+            input_id, number = scope.current_id, 0
+        last_id = scope.current_id = input_id, number
         yield value
-        run.current = given
+        scope.current_id = last_id

@@ -11,8 +11,9 @@ from webdataset import reraise_exception
 from ..decoding._clips import clip_fields
 from ..decoding._cutting import Recording, RowWithCut, cut_in
 from ..decoding._errors import require_dict, unsuitable
-from ..decoding._segments import as_sample, held
-from ..engine._stage import Context, Handler, Stage
+from ..decoding._segments import as_sample, raw_members
+from ..engine._scope import Handler
+from ..engine._stage import Context
 from ..errors import LabelError, SampleError
 from ..labels._columns import columns_of, name_in
 from ..labels._cuts import NO_SEGMENTS, Cut
@@ -26,15 +27,29 @@ from ..labels._pairing import Pairing
 from ..storage._access import Access
 from ..storage._redact import redact
 from ..storage._urls import Urls
+from ._flat_map import FlatMap
 
 _Part = tuple[Cut | None, list[Match]]
 """For one sample to yield: the cut that remains to be made, and its rows."""
 
 
-class Join(Stage):
-    """Adds each sample's row of `manifest` as `sample["meta"]`. docs/corpora.md has the rules."""
+class Join(FlatMap):
+    """Add each sample's row of a label file as `sample["meta"]`. docs/corpora.md has the rules.
 
-    expands = True
+    A row that states a span or a channel gives a sample of just that part of the clip.
+
+    Args:
+        manifest: The label files: a path, URL or pattern, or a list of them.
+        on: The column that names the clips, where that is not evident.
+        handler: Gets the error for a sample that no one row fits.
+        match: "name" lets a row fit a clip whatever their folders.
+        many: Give all of a clip's rows, as a list.
+        segments: Names the columns that state a span or a channel. False cuts nothing.
+        delimiter: What separates a table's cells, where that is not evident.
+        columns: The names of a table's columns, or new names for some of them.
+        storage_options: For fsspec. As a method of a dataset, it defaults to that of the shards.
+        timeout: Seconds to wait for a server, with the same default.
+    """
 
     def __init__(
         self,
@@ -67,17 +82,17 @@ class Join(Stage):
             settings += [f"{role}={column}" for role, column in self._reading.segments if column]
         return f"join({', '.join(settings)})"
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
+    def outputs(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
         matcher = Matcher(self._manifest, self._pair(context), self._many)
-        for sample in source:
+        for sample in inputs:
             require_dict(sample, "join")
             if row := self._plain_row(sample, matcher):
                 yield {**sample, "meta": row}
                 continue
-            for result in self._join(held(sample), matcher):
+            for result in self._join(raw_members(sample), matcher):
                 if not isinstance(result, Exception):
                     yield result
-                elif not context.run.handle(self._handler, result):
+                elif not context.scope.handle(self._handler, result):
                     return
 
     def _pair(self, context: Context) -> Pairing | None:

@@ -9,13 +9,18 @@ import numpy as np
 from webdataset import filters, reraise_exception
 
 from ..engine._random import make_key
-from ..engine._stage import Context, Handler, Stage
+from ..engine._scope import Handler
+from ..engine._stage import Context, Stage
 
 
 class RandomMap(Stage):
     """Like `map`, but calls `f(value, generator)` with a NumPy generator seeded for that value.
 
     The draws follow the seed and the epoch, and are the same after a resume.
+
+    Args:
+        f: Returns the new value, or None to drop it.
+        handler: Gets what `f` raises.
     """
 
     def __init__(
@@ -27,14 +32,11 @@ class RandomMap(Stage):
     def describe(self) -> str:
         return "random_map"
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
+    def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
         earlier = sum(isinstance(stage, RandomMap) for stage in context.before)
-        run, key = context.run, context.key("random_map", earlier)
+        scope, key = context.scope, context.key("random_map", earlier)
         outputs: Iterator[Any] = filters.map(
-            lambda value: self._f(value, np.random.default_rng(make_key(key, run.current))),
-            lambda error: run.handle(self._handler, error),
-        )(source)
+            lambda value: self._f(value, np.random.default_rng(make_key(key, scope.current_id))),
+            lambda error: scope.handle(self._handler, error),
+        )(inputs)
         return outputs
-
-
-random_map = RandomMap

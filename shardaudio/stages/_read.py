@@ -7,6 +7,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from webdataset import reraise_exception
@@ -16,30 +17,49 @@ from ..archive._keys import KeyRule, Naming
 from ..archive._samples import Sample
 from ..engine._ids import Id, from_json
 from ..engine._random import draw_below
-from ..engine._saved_ids import Snapshot
-from ..engine._scope import END
-from ..engine._stage import Context, Handler, Stage
+from ..engine._scope import END, Handler
+from ..engine._stage import Context, StatefulStage
+from ..engine._stage_state import StageState
 from ..reading._opener import ShardOpener
 from ..reading._shard_reader import Reading, ShardReader
-from ..resume._reshard import SPAN, Deal, Span
+from ..reading._span import SPAN, Span
 from ..storage._access import Access
 from ..storage._redact import redact
 
+_LAST_ID = 2
 
-class _Shard(NamedTuple):
+
+@dataclass
+class ReaderState(StageState):
+    open: Sequence[list[Any]] = ()
+    """For each open shard: its id, its span, and the id of the last sample given, or None."""
+    draws: int | None = None
+    """None until the lane has had a sample."""
+
+
+class _OpenShard(NamedTuple):
     url: str
-    note: list[Any]
-    """What the state holds: the shard's id, its span, and the id of the last sample given."""
+    span: Span
+    entry: list[Any]
+    """In `ReaderState.open`."""
     reading: Reading
 
 
-class ReadShards(Stage):
-    """Opens each tar or zip shard, and groups its members into sample dicts.
+class ReadShards(StatefulStage[ReaderState]):
+    """Open each shard, and group its members into sample dicts.
 
-    With `interleave`, so many shards are open at once, and each sample comes from a random one.
+    Args:
+        handler: Gets the error for a shard that cannot be read, or is damaged.
+        select_files: Says by a member's name whether to keep it.
+        rename_files: Gives a member another name, before grouping.
+        keys: A key is the path up to the "first-dot" of the base name, or the "last-dot".
+        interleave: So many shards are open at once, and each sample comes from a random one.
+        storage_options: For fsspec, such as credentials and an endpoint.
+        timeout: Seconds to wait for a silent server before asking again.
+        cache_dir: A folder in which to keep remote shards.
+        cache_size: The most bytes to keep there.
+        read_ahead_bytes: A worker's memory for fetching remote shards ahead.
     """
-
-    remembers = True
 
     def __init__(
         self,
@@ -59,26 +79,29 @@ class ReadShards(Stage):
         self._handler = handler
         self._naming = Naming(keys, select_files, rename_files)
         self._width = interleave
-        self._access = Access(storage_options, timeout, cache_dir, cache_size, read_ahead_bytes)
+        self.access = Access(storage_options, timeout, cache_dir, cache_size, read_ahead_bytes)
 
     def describe(self) -> str:
         return f"read(keys={self._naming.keys!r}, interleave={self._width})"
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        run, notes, sums = context.run, context.memory.notes, context.run.scope.tally.sums
-        key, width = context.key("interleave", context.own_lane()), self._width
-        draws, fruitless = notes.get("draws", 0), 0
+    def new_state(self) -> ReaderState:
+        return ReaderState()
+
+    def iterate(self, inputs: Iterator[Any], state: ReaderState, context: Context) -> Iterator[Any]:
+        scope, sums = context.scope, context.scope.stats.sums
+        key, width = context.key("interleave", context.lane_salt()), self._width
+        draws, empty_shards = state.draws or 0, 0
         with self._reader(context) as reader:
-            shards, retried = _reopen(reader, context), reader.opener.retried
-            self._fill(shards, source, reader, context)
+            shards, retried = _reopen(reader, state, context), reader.opener.retried
+            self._open_more(shards, inputs, reader, context)
             while shards:
                 index = draw_below(key, draws, min(len(shards), width)) if width > 1 else 0
                 shard, began = shards[index], time.perf_counter()
-                id, result = next(shard.reading, (None, None))
+                sample_id, result = next(shard.reading, (None, None))
                 sums["reading"] += time.perf_counter() - began
                 if isinstance(result, dict):
-                    run.current = shard.note[2] = id
-                    notes["draws"] = draws = draws + 1
+                    scope.current_id = shard.entry[_LAST_ID] = sample_id
+                    state.draws = draws = draws + 1
                     size = 0
                     for value in result.values():
                         if type(value) is bytes:
@@ -90,54 +113,51 @@ class ReadShards(Stage):
                 elif result is None:
                     del shards[index]
                     draws += 1
-                    self._fill(shards, source, reader, context)
-                    if "draws" not in notes:
-                        fruitless += 1
-                        self._found_nothing(context, fruitless)
+                    self._open_more(shards, inputs, reader, context)
+                    if state.draws is None:
+                        empty_shards += 1
+                        self._found_nothing(context, empty_shards)
                 # Every lane that shares a shard meets its damage. One of them counts it.
-                elif id is None and shard.note[1][0] % shard.note[1][1]:
+                elif sample_id is None and shard.span.first % shard.span.step:
                     if not self._handler(result):
                         return
-                elif not run.handle(self._handler, result):
+                elif not scope.handle(self._handler, result):
                     return
-        if "draws" not in notes:
+        if state.draws is None:
             self._found_nothing(context, None)
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
-        run = context.run
-        by_shard = {shard: list(group) for shard, group in itertools.groupby(ids, lambda id: id[0])}
+        scope = context.scope
+        by_shard = {shard: list(group) for shard, group in itertools.groupby(ids, lambda it: it[0])}
         with self._reader(context) as reader:
-            for id, shard in list(run.pair(context.recall_inputs(list(by_shard)))):
-                for run.current, result in reader.pick(id, _url_of(shard), by_shard[id]):
+            for shard_id, shard in list(scope.with_ids(context.recall_inputs(list(by_shard)))):
+                picked = reader.pick(shard_id, _url_of(shard), by_shard[shard_id])
+                for result in scope.without_ids(picked):
                     if isinstance(result, dict):
                         yield result
                     else:
-                        run.handle(self._handler, result)
-
-    def redeal(self, memories: Sequence[Snapshot], deal: Deal) -> list[Snapshot]:
-        """The open shards go back to the head, by way of `open_work`."""
-        return [{"notes": {"draws": 0}} for _ in deal.hands]
+                        scope.handle(self._handler, result)
 
     def _reader(self, context: Context) -> contextlib.closing[ShardReader]:
         urls = getattr(context.before[0], "urls", None) if context.before else None
         urls = urls if isinstance(urls, list) else []
-        scope = context.run.scope
-        opener = ShardOpener(self._access, self._width, scope.share)
-        reader = ShardReader(opener, self._naming, self._origin, urls, scope.tally.sums)
+        scope = context.scope
+        opener = ShardOpener(self.access, self._width, scope.memory_share)
+        reader = ShardReader(opener, self._naming, self._origin, urls, scope.stats.sums)
         return contextlib.closing(reader)
 
-    def _fill(
-        self, shards: list[_Shard], source: Iterator[Any], reader: ShardReader, context: Context
+    def _open_more(
+        self, shards: list[_OpenShard], inputs: Iterator[Any], reader: ShardReader, context: Context
     ) -> None:
-        """A shard beyond the first few takes no turns yet. It is only fetched ahead."""
-        while len(shards) < self._width + bool(
-            shards and reader.opener.looks_ahead(shards[-1].url)
-        ):
-            if (shard := next(source, END)) is END:
+        """One shard beyond those that take turns may be opened, so that it is fetched ahead."""
+        while len(shards) <= self._width:
+            if len(shards) == self._width and not reader.opener.looks_ahead(shards[-1].url):
+                break
+            if (shard := next(inputs, END)) is END:
                 break
             span = shard.get(SPAN, Span()) if isinstance(shard, Mapping) else Span()
-            shards.append(_begin(reader, context.run.current, shard, span))
-        context.memory.notes["open"] = [shard.note for shard in shards]
+            shards.append(_open(reader, context.scope.current_id, shard, span))
+        self.state_of(context).open = [shard.entry for shard in shards]
 
     def _found_nothing(self, context: Context, shards_read: int | None) -> None:
         """Called while a lane has had no sample: after each shard, and with None at the end."""
@@ -146,25 +166,28 @@ class ReadShards(Stage):
         return {"__url__": redact(url)}
 
 
-def open_work(notes: Mapping[str, Any]) -> list[tuple[Id, Span]]:
-    """What a reader has still to read of its open shards."""
-    work = []
-    for shard, (first, step, after), last in from_json(notes.get("open", ())):
-        rest = Span(first, step, after) if last is None else Span(last[1] + step, step, last[1:])
-        work.append((shard, rest))
-    return work
+def unread_spans(entries: Sequence[list[Any]]) -> list[tuple[Id, Span]]:
+    """What a reader has still to read of its open shards. `entries` is `ReaderState.open`."""
+    spans = []
+    for shard_id, saved_span, last_id in from_json(entries):
+        span = Span(*saved_span)
+        if last_id is not None:
+            _, place, offset, check = last_id
+            span = Span(place + span.step, span.step, after=(place, offset, check))
+        spans.append((shard_id, span))
+    return spans
 
 
-def _reopen(reader: ShardReader, context: Context) -> list[_Shard]:
-    work = open_work(context.memory.notes)
-    ids = sorted({id for id, _ in work})
-    shards = dict(context.run.pair(context.recall_inputs(ids))) if ids else {}
-    return [_begin(reader, id, shards[id], span) for id, span in work]
+def _reopen(reader: ShardReader, state: ReaderState, context: Context) -> list[_OpenShard]:
+    spans = unread_spans(state.open)
+    ids = sorted({shard_id for shard_id, _ in spans})
+    shards = dict(context.scope.with_ids(context.recall_inputs(ids))) if ids else {}
+    return [_open(reader, shard_id, shards[shard_id], span) for shard_id, span in spans]
 
 
-def _begin(reader: ShardReader, id: Id, shard: Any, span: Span) -> _Shard:
+def _open(reader: ShardReader, shard_id: Id, shard: Any, span: Span) -> _OpenShard:
     url = _url_of(shard)
-    return _Shard(url, [id, tuple(span), None], reader.read(id, url, span))
+    return _OpenShard(url, span, [shard_id, tuple(span), None], reader.read(shard_id, url, span))
 
 
 def _url_of(shard: Any) -> str:
@@ -179,5 +202,5 @@ def _url_of(shard: Any) -> str:
 
 
 def tarfile_samples(src: Iterable[Any], *args: Any, **kwargs: Any) -> Iterator[Sample]:
-    """`tarfile_to_samples` as a plain function of its shards."""
+    """`tarfile_to_samples` as a plain function: it yields the samples of the shards in `src`."""
     return ReadShards(*args, **kwargs).run(src)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..engine._ids import Id
 from ..engine._random import draw_for
-from ..engine._stage import Context, Selector
+from ..engine._stage import Context, Stage
 
 
-class RandomSample(Selector):
-    """Keeps each value with probability `p`."""
+class RandomSample(Stage):
+    """Keep a random part of the values, which is another in each pass.
+
+    Args:
+        p: The probability that a value is kept.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:
@@ -20,7 +25,11 @@ class RandomSample(Selector):
     def describe(self) -> str:
         return f"rsample({self.p})"
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
+    def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
         earlier = sum(isinstance(stage, RandomSample) for stage in context.before)
-        key, run = context.key("rsample", earlier, context.own_lane()), context.run
-        return (value for value in source if draw_for(key, run.current) < self.p)
+        key, scope = context.key("rsample", earlier, context.lane_salt()), context.scope
+        return (value for value in inputs if draw_for(key, scope.current_id) < self.p)
+
+    def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
+        """Another lane may have kept them, by its own draws."""
+        return context.recall_inputs(ids)

@@ -10,12 +10,20 @@ from webdataset import reraise_exception
 
 from ..decoding._clips import find_field, open_field
 from ..decoding._errors import require_dict
-from ..engine._stage import Context, Handler, Stage
+from ..engine._scope import Handler
+from ..engine._stage import Context, Stage
 from ..errors import ShardAudioError
 
 
 class SelectDuration(Stage):
-    """Keeps samples whose clip lasts from `min_seconds` to `max_seconds`, both included."""
+    """Keep the samples whose clip has a duration within bounds. Only headers are read.
+
+    Args:
+        min_seconds: The shortest duration that is kept.
+        max_seconds: The longest.
+        field: Which member is the clip, such as "flac;wav". By default, the only audio.
+        handler: Gets the error for a sample whose clip cannot be found or opened.
+    """
 
     def __init__(
         self,
@@ -37,13 +45,13 @@ class SelectDuration(Stage):
     def describe(self) -> str:
         return f"select_duration({float(self._shortest)}, {float(self._longest)})"
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        for sample in source:
+    def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
+        for sample in inputs:
             require_dict(sample, "select_duration")
             try:
                 meta = open_field(sample, find_field(sample, self._field)).meta
             except ShardAudioError as error:
-                if context.run.handle(self._handler, error):
+                if context.scope.handle(self._handler, error):
                     continue
                 return
             if self._shortest <= meta.num_frames / meta.sample_rate <= self._longest:

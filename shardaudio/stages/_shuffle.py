@@ -6,23 +6,35 @@ import itertools
 import random
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from ..engine._epoch import CountsEpochs
 from ..engine._random import draw_below, make_key, plain_seed
-from ..engine._stage import Context, Handler, Selector
-from ..runner._source import CountsEpochs
+from ..engine._scope import Handler
+from ..engine._stage import Context, StatefulStage, split_levels
+from ..engine._stage_state import Buffer, StageState
+from ._foreign import Opaque
 from ._read import ReadShards
 from ._slice import Slice
 
 
-class Shuffle(Selector):
-    """Yields from a buffer of `bufsize`, starting once it holds `initial` values.
+@dataclass
+class ShuffleState(StageState):
+    held: Buffer = field(default_factory=Buffer)
+    draws: int = 0
 
-    The order follows the pipeline's seed, the epoch and the lane. With a `seed` of its own it is
-    alike in all lanes, so any splitter may follow it. `handler` is accepted and has nothing to do.
+
+class Shuffle(StatefulStage[ShuffleState]):
+    """Shuffle through a buffer. The order follows the pipeline's seed, the epoch and the lane.
+
+    Args:
+        bufsize: How many values the buffer holds.
+        initial: How many it holds before the first leaves. It then grows by one with each.
+        rng: A generator to draw the seed from.
+        seed: Makes the order alike in all lanes, so that any splitter may follow.
+        handler: Accepted as in webdataset. A shuffle has no errors to give it.
     """
-
-    remembers = holds = is_adjustable = True
 
     def __init__(
         self,
@@ -44,65 +56,77 @@ class Shuffle(Selector):
         sizes = "all" if self.initial >= sys.maxsize else f"{self.bufsize}, initial={self.initial}"
         return f"shuffle({sizes}{seed})"
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        return self._shuffle(source, context, self._key(context))
+    def new_state(self) -> ShuffleState:
+        return ShuffleState()
 
-    def _shuffle(self, source: Iterator[Any], context: Context, key: int) -> Iterator[Any]:
-        """Takes two values for each that it gives until it is full, so the first comes early."""
-        run, memory = context.run, context.restore()
-        held, notes, size = memory.held, memory.notes, max(self.bufsize, 1)
-        ids, initial, draws = held.ids, max(self.initial, 1), notes.get("draws", 0)
+    def iterate(
+        self, inputs: Iterator[Any], state: ShuffleState, context: Context
+    ) -> Iterator[Any]:
+        # The key is drawn now, not at the first value, so that a state taken early has it.
+        return self._shuffle(inputs, state, context, self._key(context))
+
+    def _shuffle(
+        self, inputs: Iterator[Any], state: ShuffleState, context: Context, key: int
+    ) -> Iterator[Any]:
+        scope, held, ids = context.scope, state.held, state.held.ids
+        size, initial = max(self.bufsize, 1), max(self.initial, 1)
         while True:
-            target = min(initial + draws, size)
-            for value in source:
-                held.add(run.current, value)
+            target = min(initial + state.draws, size)
+            for value in inputs:
+                held.add(scope.current_id, value)
                 if len(ids) >= target:
                     break
             if not ids:
                 return
-            run.current, value = held.take(draw_below(key, draws, len(ids)))
-            draws = notes["draws"] = draws + 1
+            scope.current_id, value = held.take(draw_below(key, state.draws, len(ids)))
+            state.draws += 1
             yield value
 
     def _key(self, context: Context) -> int:
-        scope = context.run.scope
-        if self.rng is not None and scope.epoch is None and not _follows_deal(context):
-            return _renewed(
-                scope.choose(f"rng {len(context.before)}", self.rng.getrandbits(48)), context
-            )
+        scope = context.scope
+        if self.rng is not None and scope.epoch is None and not _ranks_must_agree(context):
+            drawn = scope.remember(f"rng {len(context.before)}", self.rng.getrandbits(48))
+            return _for_this_pass(drawn, context)
         if self.seed is None:
             earlier = sum(isinstance(stage, Shuffle) for stage in context.before)
-            return context.key("shuffle", earlier, context.own_lane())
+            return context.key("shuffle", earlier, context.lane_salt())
         seed = plain_seed(self.seed)
         if type(self) is Shuffle and any(type(stage) is Slice for stage in context.after):
             return make_key(seed)  # It picks a subset, which must not change.
         if _may_meet_foreign_splitter(context):
-            return make_key(seed, scope.deal_key("shuffle"))
-        return context.seeded_key("shuffle", seed=seed)
+            return make_key(seed, scope.key("shuffle", shared_by="ranks"))
+        return scope.key("shuffle", shared_by=context.shared_by(), seed=seed)
 
 
-def _follows_deal(context: Context) -> bool:
-    return context.is_dealt_to("rank") and context.run.scope.version > 1
+def _ranks_must_agree(context: Context) -> bool:
+    return context.is_split_by("rank") and context.scope.version > 1
 
 
-def _renewed(key: int, context: Context) -> int:
-    return key if context.is_dealt_to("worker") else context.run.scope.renewed(key)
+def _for_this_pass(key: int, context: Context) -> int:
+    """Workers that must agree may have counted their passes differently."""
+    return key if context.is_split_by("worker") else context.scope.for_this_pass(key)
 
 
 def _may_meet_foreign_splitter(context: Context) -> bool:
     """Whether a user's stage may divide these shards among lanes that count passes apart."""
-    scope, lane = context.run.scope, context.run.lane
-    stages = [*context.before[1:], *context.after]
-    levels = {stage.splits for stage in stages} | scope.split_later
+    scope, lane = context.scope, context.scope.lane
+    levels = split_levels(context.before) | context.later_splits()
     has_ranks = lane.world_size > 1 and "rank" not in levels
     has_workers = lane.num_workers > 1 and "worker" not in levels and scope.epoch is None
-    later = itertools.dropwhile(lambda stage: not stage.is_opaque, context.after)
+    later = itertools.dropwhile(lambda stage: not isinstance(stage, Opaque), context.after)
     is_before_reader = any(isinstance(stage, ReadShards) for stage in later)
     return scope.version > 1 and (has_ranks or has_workers) and is_before_reader
 
 
 class DetShuffle(Shuffle, CountsEpochs):
-    """A seeded shuffle that counts epochs itself where no loader or `set_epoch` does."""
+    """A seeded shuffle that counts epochs itself where no loader or `set_epoch` does.
+
+    Args:
+        bufsize: How many values the buffer holds.
+        initial: How many it holds before the first leaves.
+        seed: With the epoch, it decides the order, which is alike in all lanes.
+        epoch: The one before the first.
+    """
 
     def __init__(
         self, bufsize: int = 1000, initial: int = 100, seed: object = 0, epoch: int = -1
@@ -118,10 +142,10 @@ class DetShuffle(Shuffle, CountsEpochs):
         self.epoch = times_started - 1
 
     def _key(self, context: Context) -> int:
-        scope = context.run.scope
+        scope = context.scope
         self.epoch += 1
-        if scope.epoch is not None or _follows_deal(context):
+        if scope.epoch is not None or _ranks_must_agree(context):
             return super()._key(context)
-        self.epoch = scope.choose(f"detshuffle {len(context.before)}", self.epoch)
+        self.epoch = scope.remember(f"detshuffle {len(context.before)}", self.epoch)
         key = make_key(plain_seed(self.seed), self.epoch)
-        return key if _may_meet_foreign_splitter(context) else _renewed(key, context)
+        return key if _may_meet_foreign_splitter(context) else _for_this_pass(key, context)

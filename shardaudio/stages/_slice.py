@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from ..engine._saved_ids import Snapshot
-from ..engine._stage import Context, Selector
-from ..engine._stage_state import Memory
-from ..resume._reshard import Deal, cannot_redeal
+from ..engine._stage import Context, StatefulStage
+from ..engine._stage_state import StageState
 
 
-def take_slice(source: Iterator[Any], memory: Memory, bounds: slice) -> Iterator[Any]:
+@dataclass
+class SliceState(StageState):
+    given: int = 0
+
+
+def take_slice(inputs: Iterator[Any], state: SliceState, bounds: slice) -> Iterator[Any]:
+    """After a resume, `inputs` start just behind the last value that was given."""
     start, stop, step = bounds.start or 0, bounds.stop, bounds.step or 1
-    given = memory.notes.get("given", 0)
-    if given:
-        pulled = start + (given - 1) * step + 1
-        start, stop = step - 1, None if stop is None else stop - pulled
-    for memory.notes["given"], value in enumerate(
-        itertools.islice(source, start, stop, step), given + 1
-    ):
+    if state.given:
+        consumed = start + (state.given - 1) * step + 1
+        start = step - 1
+        stop = None if stop is None else stop - consumed
+    for value in itertools.islice(inputs, start, stop, step):
+        state.given += 1
         yield value
 
 
-class Slice(Selector):
-    remembers = True
-
+class Slice(StatefulStage[SliceState]):
     def __init__(self, *bounds: int | None) -> None:
         self._bounds = slice(*bounds)
 
     def describe(self) -> str:
         return str(self._bounds)
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        return take_slice(source, context.memory, self._bounds)
+    def new_state(self) -> SliceState:
+        return SliceState()
 
-    def redeal(self, memories: Sequence[Snapshot], deal: Deal) -> list[Snapshot]:
-        raise cannot_redeal("slice counts within each lane. Slice the list of shards instead")
+    def iterate(self, inputs: Iterator[Any], state: SliceState, context: Context) -> Iterator[Any]:
+        return take_slice(inputs, state, self._bounds)

@@ -1,75 +1,91 @@
-"""Deals shards, or whatever else flows, to ranks and workers."""
+"""Divides shards, or whatever else flows, among ranks and workers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import webdataset
 
 from ..engine._ids import Id
+from ..engine._lane import Level
 from ..engine._random import shuffled
-from ..engine._saved_ids import Snapshot
-from ..engine._stage import Context, Selector
+from ..engine._stage import Context, Splitter, StatefulStage
 from ..errors import RankError
-from ..resume._reshard import SPAN, Deal, Span, cannot_redeal, hand_of
+from ..reading._span import SPAN, Span
 from ._read import ReadShards
-from ._shard_lists import SimpleShardList
+from ._shard_lists import SimpleShardList, as_shard
 from ._shuffle import Shuffle
-from ._slice import take_slice
+from ._slice import SliceState, take_slice
 
+T = TypeVar("T")
 Pair = tuple[Id, Any]
 
 
-class Split(Selector):
-    """Lanes that divide a shuffled list must agree on its order, which so may never change.
+def share_of(
+    items: Sequence[T], index: int, count: int, divide: Callable[[T, int, int], T] | None
+) -> Sequence[T]:
+    """Share `index` of `count`, if the items go to the shares in turn.
 
-    Each of them therefore shuffles its own share again.
+    With fewer items than shares, several shares have the same item. `divide(item, number, parts)`
+    then gives each its part of it.
+    """
+    if divide is None or not 0 < len(items) < count:
+        return items[index::count]
+    number, item_index = divmod(index, len(items))
+    parts = len(range(item_index, count, len(items)))
+    return [divide(items[item_index], number, parts)]
+
+
+class Split(StatefulStage[SliceState], Splitter):
+    """Keeps this rank's share of its inputs, or this worker's.
+
+    Lanes that divide a shuffled list must agree on its order, which therefore may not change from
+    pass to pass. Each of them shuffles its own share again.
     """
 
-    remembers = True
-    splits: str
-
-    def __init__(self, level: str, is_asked_for: bool = True) -> None:
-        self.splits = level
+    def __init__(self, level: Level, is_asked_for: bool = True) -> None:
+        self.level = level
         self._is_asked_for = is_asked_for
 
     def describe(self) -> str:
-        return f"split by {self.splits}"
+        return f"split by {self.level}"
 
-    def apply(self, source: Iterator[Any], context: Context) -> Iterator[Any]:
-        run = context.run
-        hand, hands = self._hand(context)
-        if hands > 1 and not (self._is_asked_for or run.scope.may_split):
-            raise _unasked(hands)
-        if hands > 1 and (_may_divide_shards(context) or _is_whole_list(context)):
-            return run.feed(self.deal(list(run.pair(source)), context))
-        return take_slice(source, context.memory, slice(hand, None, hands))
+    def new_state(self) -> SliceState:
+        return SliceState()
 
-    def deal(self, pairs: Sequence[Pair], context: Context) -> Sequence[Pair]:
-        """What `apply` gives, at a cost that follows the hand and not the list."""
-        scope, (hand, hands) = context.run.scope, self._hand(context)
+    def iterate(self, inputs: Iterator[Any], state: SliceState, context: Context) -> Iterator[Any]:
+        scope = context.scope
+        index, count = self._place(context)
+        if count > 1 and not (self._is_asked_for or scope.may_split):
+            raise _unasked(count)
+        if count > 1 and (_may_divide_shards(context) or _is_whole_list(context)):
+            return scope.without_ids(self.own_share(list(scope.with_ids(inputs)), context))
+        return take_slice(inputs, state, slice(index, None, count))
+
+    def own_share(self, pairs: Sequence[Pair], context: Context) -> Sequence[Pair]:
+        """The outputs for these inputs, at a cost that follows the share and not the list."""
+        scope = context.scope
+        index, count = self._place(context)
         has_own_seed = getattr(context.before[0], "seed", None) is not None
         is_shuffled = has_own_seed or any(isinstance(stage, Shuffle) for stage in context.before)
-        is_by_rank = self.splits == "rank" and scope.version > 1 and hands > 1
+        is_by_rank = self.level == "rank" and scope.version > 1 and count > 1
         if is_by_rank and has_own_seed:  # Ranks may have given the list different seeds.
-            by_url = sorted(pairs, key=lambda pair: str(_as_shard(pair[1]).get("url")))
-            pairs = shuffled(by_url, scope.deal_key("list"))
-        own = hand_of(pairs, hand, hands, _share if _may_divide_shards(context) else None)
-        if is_shuffled and (is_by_rank or scope.further):
+            by_url = sorted(pairs, key=lambda pair: str(as_shard(pair[1]).get("url")))
+            pairs = shuffled(by_url, scope.key("list", shared_by="ranks"))
+        own = share_of(pairs, index, count, _divide_shard if _may_divide_shards(context) else None)
+        if is_shuffled and (is_by_rank or scope.extra_passes):
             seeds = [str(getattr(stage, "seed", None)) for stage in context.before]
-            return shuffled(own, context.key("share", *seeds, context.own_lane()))
+            return shuffled(own, context.key("share", *seeds, context.lane_salt()))
         return own
 
-    def redeal(self, memories: Sequence[Snapshot], deal: Deal) -> list[Snapshot]:
-        raise cannot_redeal("a splitter divides samples. Put it before tarfile_to_samples")
-
-    def _hand(self, context: Context) -> tuple[int, int]:
-        scope, lane = context.run.scope, context.run.lane
-        if scope.is_unsplit or self.splits in scope.split_later:
+    def _place(self, context: Context) -> tuple[int, int]:
+        """The index of this lane's share, and the number of shares."""
+        scope, lane = context.scope, context.scope.lane
+        if scope.is_unsplit or self.level in scope.split_later:
             return 0, 1
-        if self.splits == "rank":
-            return (lane.rank + scope.turn) % lane.world_size, lane.world_size
+        if self.level == "rank":
+            return (lane.rank + scope.rank_shift) % lane.world_size, lane.world_size
         return lane.worker, lane.num_workers
 
 
@@ -100,13 +116,9 @@ def _is_whole_list(context: Context) -> bool:
     return is_listed and all(isinstance(stage, Split | Shuffle) for stage in stages)
 
 
-def _as_shard(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {"url": value}
-
-
-def _share(pair: Pair, number: int, shares: int) -> Pair:
-    shard = _as_shard(pair[1])
-    return pair[0], {**shard, SPAN: shard.get(SPAN, Span()).share(number, shares)}
+def _divide_shard(pair: Pair, number: int, parts: int) -> Pair:
+    shard_id, shard = pair[0], as_shard(pair[1])
+    return shard_id, {**shard, SPAN: shard.get(SPAN, Span()).divide(number, parts)}
 
 
 def split_if_steps_are_equal(source: Iterable[Any]) -> Iterator[Any]:
@@ -127,5 +139,5 @@ def own_splitter(stage: object) -> Split | None:
     return next((split for function, split in _SPLITTERS if stage is function), None)
 
 
-def has_splitter(stages: Iterable[object], level: str) -> bool:
-    return any(split.splits == level for split in map(own_splitter, stages) if split)
+def has_splitter(stages: Iterable[object], level: Level) -> bool:
+    return any(split.level == level for split in map(own_splitter, stages) if split)

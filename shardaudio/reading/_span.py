@@ -1,0 +1,21 @@
+"""The part of a shard that one lane reads."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+SPAN = "__span__"
+"""The key under which a shard's dict holds its span. Without one, the whole shard is read."""
+
+
+class Span(NamedTuple):
+    """Every `step`-th sample of a shard, from the place `first` on."""
+
+    first: int = 0
+    step: int = 1
+    after: tuple[int, int, int] | None = None
+    """The place, offset and check of an earlier sample, to jump to."""
+
+    def divide(self, number: int, parts: int) -> Span:
+        """Part `number`, if the samples of this span go to so many `parts` in turn."""
+        return Span(self.first + number * self.step, self.step * parts, self.after)
