@@ -129,7 +129,7 @@ class Scope:
         self.draw_entropy()
         if shared_by == "workers":
             return (self.by_chance["workers"],)
-        return self.earlier_passes, self.by_chance["entropy"]
+        return self.by_chance["entropy"], self.earlier_passes
 
     def draw_entropy(self) -> None:
         """Draw what is left to chance, unless that is done."""

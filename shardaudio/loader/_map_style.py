@@ -15,8 +15,11 @@ from ..engine._scope import END, Scope, current_scope
 from ._sending import Send, starting_workers
 
 
-class MapStyleLoader(torch.utils.data.DataLoader[Any]):
-    """Its order follows the epoch, so that epochs differ and a resume replays the same batches."""
+class DataLoader(torch.utils.data.DataLoader[Any]):
+    """Its order follows the epoch, so that epochs differ and a resume replays the same batches.
+
+    Saved states hold the name of this class.
+    """
 
     def __init__(
         self,

@@ -14,8 +14,8 @@ from torch.utils.data import DistributedSampler
 
 from ..errors import RankError, StateError
 from ..resume._position import Position
+from . import _map_style
 from ._even import PADDING
-from ._map_style import MapStyleLoader
 from ._web_loader import WebLoader
 
 STATE_FILE = "shardaudio_loader.json"
@@ -159,7 +159,7 @@ def _require_equal_steps(loader: WebLoader) -> None:
     source, world_size = loader.pipeline[0], loader._lane().world_size
     if world_size == 1:
         return
-    if isinstance(source, MapStyleLoader) and not _has_sampler(source):
+    if isinstance(source, _map_style.DataLoader) and not _has_sampler(source):
         raise RankError(
             f"Each of the {world_size} ranks would read this whole dataset. Give its WebLoader "
             "sampler=DistributedSampler(dataset) to train, or sampler=range(rank, len(dataset), "
@@ -172,7 +172,7 @@ def _require_equal_steps(loader: WebLoader) -> None:
         )
 
 
-def _has_sampler(source: MapStyleLoader) -> bool:
+def _has_sampler(source: _map_style.DataLoader) -> bool:
     return source.given_sampler is not None or (
         source.batch_size is None and source.batch_sampler is not None
     )

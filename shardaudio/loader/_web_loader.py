@@ -33,10 +33,9 @@ from ..resume._reshard import NewLanes, reshard_pipeline
 from ..runner._pipeline import empty_passes_among
 from ..runner._pipeline_iterator import PipelineIterator, Repeat
 from ..runner._states import PipelineState
-from . import _even
+from . import _even, _map_style
 from ._first_epoch import count_epochs_of, epoch_counters
 from ._lightning import is_prefetched_by_lightning
-from ._map_style import MapStyleLoader
 from ._nested import has_untracked_loader, yields_audio_batches
 from ._peers import Group, Peers, peers_of
 from ._workers import Workers
@@ -84,7 +83,7 @@ class WebLoader(DataPipeline, FluidInterface):
         if isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe):
             super().__init__(Workers(steps is not None, dataset, *args, **kw))
         else:
-            super().__init__(MapStyleLoader(dataset, *args, **kw))
+            super().__init__(_map_style.DataLoader(dataset, *args, **kw))
         count_epochs_of(dataset)
         self._steps, self._even = steps and int(steps), even
         self._group, self._gathers_state = group, gather_state
@@ -136,9 +135,13 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def _upcoming(self) -> Position:
         """What the next `iter()` reads."""
+        if self._position is None:
+            return self._first_position()
+        return self._position.upcoming(self._epoch_choice(), self._steps)
+
+    def _first_position(self) -> Position:
+        """Its order goes on from the epochs that other loaders have read of the same datasets."""
         choice = self._epoch_choice()
-        if self._position is not None:
-            return self._position.upcoming(choice, self._steps)
         unread = max(counter.get(self._lane(), choice) for counter in epoch_counters(self))
         return Position(choice.epoch, unread, choice.epoch).upcoming(choice, self._steps)
 
@@ -160,7 +163,8 @@ class WebLoader(DataPipeline, FluidInterface):
             yield from self._deliver()
 
     def _begin(self, outer: Scope | None, peers: Peers | None) -> Position:
-        position = self._upcoming()._replace(is_next=False, reached_at=Clock.latest)
+        self._position = self._upcoming()  # Before the epoch is counted, for a thread that saves.
+        position = self._position._replace(is_next=False, reached_at=Clock.latest)
         is_new_stream = position.stream is None
         if outer and outer.epoch is not None and is_new_stream:
             # A loader that another one reads must give the same again when that one replays it.
@@ -338,7 +342,9 @@ class WebLoader(DataPipeline, FluidInterface):
         return [record]
 
     def _position_to_save(self) -> Position:
-        was_read = self._was_read.is_set  # Before the position, which a reading thread sets first.
+        """Another thread may be starting the first epoch, so the position is read last."""
+        was_read = self._was_read.is_set
+        first = self._position or self._first_position()
         position, choice = self._position, self._epoch_choice()
         if position is None and was_read and not choice.time:
             raise StateError(
@@ -347,7 +353,7 @@ class WebLoader(DataPipeline, FluidInterface):
                 "loader that you iterate."
             )
         if position is None:
-            return self._upcoming()
+            return first
         if position.is_next or choice.time > position.reached_at:
             return position.upcoming(choice, self._steps)
         return position

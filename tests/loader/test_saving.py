@@ -129,3 +129,42 @@ def test_a_state_has_the_same_keys_at_every_step(corpus):
     states = [loader.state_dict(), *(loader.state_dict() for _ in loader)]
     assert len({tuple((k, type(v)) for k, v in state.items()) for state in states}) == 1
     assert len(list(resumed(make(corpus[0]), states[5]))) == 15
+
+
+def test_a_state_is_right_at_every_line_of_the_first_batch(corpus):
+    """What a signal handler would save, wherever it interrupts the loader."""
+    loader, states = make(corpus[0], steps=5), {}
+    loader.state_dict()
+
+    def save(frame, event, _):
+        if not frame.f_code.co_filename.endswith("_web_loader.py"):
+            return None
+        state = loader.state_dict()
+        states[state["checksum"]] = state
+        return save
+
+    batches = iter(loader)
+    sys.settrace(save)
+    try:
+        first = next(batches)
+    finally:
+        sys.settrace(None)
+    epoch = batch_keys([first, *batches])
+    assert {state["step"] for state in states.values()} == {0, 1}
+    for state in states.values():
+        assert batch_keys(resumed(make(corpus[0], steps=5), state)) == epoch[2 * state["step"] :]
+
+
+@pytest.mark.filterwarnings("ignore:What the stage")
+@pytest.mark.parametrize("wraps", [(sa.stateless, lambda it: it), (lambda it: it, sa.stateless)])
+def test_a_state_is_refused_once_a_stage_is_declared_otherwise(wraps, corpus):
+    def copies(samples):
+        yield from samples
+
+    before, after = (
+        sa.WebLoader(sa.WebDataset(corpus[0]).compose(wrap(copies)), batch_size=None)
+        for wrap in wraps
+    )
+    next(iter(before))
+    with pytest.raises(sa.StateError, match="stateless"):
+        list(resumed(after, before.state_dict()))
