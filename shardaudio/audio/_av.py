@@ -1,139 +1,141 @@
-"""M4A, AAC, WMA and Ogg FLAC, through PyAV. Only decoding tells their length, so it comes first.
-
-FFmpeg returns what it can of a cut file, so the framing is checked here.
-"""
+"""Decodes through PyAV's FFmpeg. Only decoding tells a clip's length, so that comes first."""
 
 from __future__ import annotations
 
 import functools
 import io
-import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..errors import AudioError
-from ._clip import AudioMetaData, Clip, Samples, check_decoded, check_format, damaged, truncated
-from ._source import MemorySource
-from ._tags import end_before_tags, skip_id3v2
+from ._clip import (
+    AudioMetaData,
+    Clip,
+    Samples,
+    check_decoded,
+    check_finite,
+    check_format,
+    damaged,
+    no_sound,
+    truncated,
+)
 
 if TYPE_CHECKING:
-    from av import AudioFrame
+    from av import AudioCodecContext, AudioFrame, AudioStream, Packet
 
 _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
-_ALAC_DEPTH = re.compile(rb"\x00\x00\x00\x24alac\x00{4}.{5}(.)", re.DOTALL)
-_ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
-_ADTS_HEADER_BYTES = 7
+_STATE_EXACT_LENGTH = ("ape", "nistsphere", "sox", "tak", "tta", "wv")
+_GUESS_LENGTH = ("aac", "amr", "dts", "eac3", "loas", "mpeg", "mpegts")
+# In a pause, AMR sends frames of at most this size, for which FFmpeg has no decoder.
+_AMR_PAUSE_BYTES = 7
+_AMR_RATES = {"amr_nb": 8000, "amr_wb": 16000}
+_AMR_FRAMES_A_SECOND = 50
 
 
-def open_m4a(data: bytes) -> Clip:
-    offset = 0
-    while offset + 8 <= len(data):
-        size = int.from_bytes(data[offset : offset + 4], "big")
-        if size == 1:
-            size = int.from_bytes(data[offset + 8 : offset + 16], "big")
-        if offset and data.startswith(b"ftyp", offset + 4):
-            raise damaged("M4A", f"is two files joined: a second header stands at byte {offset:,}")
-        if offset + size > len(data):
-            raise truncated("M4A", f"it ends inside the box at byte {offset:,}")
-        offset += size or len(data)
-    alac = _ALAC_DEPTH.search(data)
-    return _AvClip(data, "M4A", "mp4", alac[1][0] if alac else 0)
+class AvClip(Clip):
+    """`name` is the format's in errors. The caller looks for cuts, of which FFmpeg misses most."""
 
-
-def open_adts(data: bytes, start: int) -> Clip:
-    """AAC without a container: frames that each state their size, and perhaps tags."""
-    source, frames, offset = MemorySource(data), [], start
-    ends = len(data), end_before_tags(source)
-    while (offset := skip_id3v2(source, offset)) not in ends:
-        header = data[offset : offset + _ADTS_HEADER_BYTES]
-        size = int.from_bytes(header[3:6], "big") >> 5 & 0x1FFF
-        is_frame = header[:2] == data[start : start + 2] and size >= _ADTS_HEADER_BYTES
-        if len(header) < _ADTS_HEADER_BYTES or (is_frame and offset + size > len(data)):
-            raise truncated("AAC", "it ends inside a frame")
-        if not is_frame:
-            raise damaged("AAC", f"is damaged: no frame starts at byte {offset:,}")
-        frames.append(data[offset : offset + size])
-        offset += size
-    check_decoded(len(frames) * 1024)
-    return _AvClip(b"".join(frames), "AAC", "aac", 0)
-
-
-def open_wma(data: bytes) -> Clip:
-    at = data.find(_ASF_FILE_PROPERTIES, 0, int.from_bytes(data[16:24], "little"))
-    if at < 0 or at + 92 > len(data):
-        raise truncated("WMA", "it ends inside its header")
-    if data[at + 88] & 1:
-        raise AudioError(
-            "the WMA data was written as a stream, in which no cut would show. Convert it to FLAC."
-        )
-    stated = int.from_bytes(data[at + 40 : at + 48], "little")
-    if stated > len(data):
-        raise truncated("WMA", f"it holds {len(data):,} of the {stated:,} bytes stated")
-    if data.find(data[:16], stated) >= 0:
-        raise damaged("WMA", f"is two files joined: a second header follows byte {stated:,}")
-    return _AvClip(data, "WMA", "asf", 0)
-
-
-def open_ogg_flac(data: bytes) -> Clip:
-    stream_info = data.find(b"fLaC") + 8
-    depth = (int.from_bytes(data[stream_info + 12 : stream_info + 14], "big") >> 4 & 31) + 1
-    return _AvClip(data, "Ogg FLAC", "ogg", depth)
-
-
-class _AvClip(Clip):
-    def __init__(self, data: bytes, name: str, demuxer: str, bits: int) -> None:
+    def __init__(self, data: bytes, name: str, demuxer: str) -> None:
         self._decode = functools.partial(_decode, data, name, demuxer)
-        samples, rate, encoding = self._decode()
-        self._samples: Samples | None = samples
-        self.meta = AudioMetaData(rate, samples.shape[1], samples.shape[0], bits, encoding)
+        self._samples: Samples | None
+        self._samples, self.meta = self._decode()
 
     def read_into(self, start: int, out: Samples) -> None:
         samples = self._decode()[0] if self._samples is None else self._samples
         out[:] = samples[:, start : start + out.shape[1]]
+        check_finite(out)
 
     def shrink(self) -> None:
         self._samples = None
 
 
-def _decode(data: bytes, name: str, demuxer: str) -> tuple[Samples, int, str]:
-    try:
-        import av
-    except ImportError:
-        raise AudioError(f"{name} needs PyAV. Install it: pip install av") from None
+def _decode(data: bytes, name: str, demuxer: str) -> tuple[Samples, AudioMetaData]:
+    import av
 
-    blocks, formats, count = [], set(), 0
-    # A tag that is not UTF-8 is no damage. From version 19 on, PyAV has no option for that.
-    is_strict = int(av.__version__.partition(".")[0]) < 19
-    options: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
+    # Naming the demuxer keeps FFmpeg from guessing one for playlists. Nor may it open anything.
+    options: dict[str, Any] = {"container_options": {"protocol_whitelist": "none"}}
+    if int(av.__version__.partition(".")[0]) < 19:  # Later ones have no such option.
+        options["metadata_errors"] = "replace"  # A tag that is not UTF-8 is no damage.
     try:
-        # Naming the demuxer keeps FFmpeg from guessing one that opens other files or URLs.
         with av.open(io.BytesIO(data), "r", demuxer, **options) as container:
+            if not container.streams.audio and container.streams.video:
+                raise no_sound(name)
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
-                raise damaged(name, "has no audio track that FFmpeg can decode")
+                raise damaged(name, "is truncated or has no audio track that FFmpeg can decode")
             stream = container.streams.audio[0]
-            codec = stream.codec_context
-            if stream.duration and stream.time_base and demuxer != "aac":  # There it is a guess.
-                seconds = stream.duration * stream.time_base
-                check_decoded(int(seconds * codec.sample_rate) * codec.channels)
-            codec.options = {"err_detect": "crccheck+bitstream+buffer+explode"}
-            codec.thread_count = 1
-            for frame in container.decode(stream):
-                formats.add((frame.sample_rate, len(frame.layout.channels)))
-                check_format(frame.sample_rate, len(frame.layout.channels))
-                check_decoded(count := count + frame.samples * len(frame.layout.channels))
-                blocks.append(_to_floats(frame))
-            encoding = codec.name.upper()
+            return _decode_track(stream, container.demux(stream), name, demuxer)
     except MemoryError:
         raise AudioError(f"the {name} data does not fit in memory. Convert it to FLAC.") from None
-    except (av.FFmpegError, ValueError) as error:
+    except (av.FFmpegError, ValueError, OSError) as error:
         if isinstance(error, AudioError):
             raise
         raise damaged(name, f"is truncated or damaged (FFmpeg: {error})") from None
+
+
+def _decode_track(
+    stream: AudioStream, packets: Iterator[Packet[Any]], name: str, demuxer: str
+) -> tuple[Samples, AudioMetaData]:
+    track, stated = stream.codec_context, 0
+    if stream.duration and stream.time_base and demuxer not in _GUESS_LENGTH:
+        stated = round(stream.duration * stream.time_base * track.sample_rate)
+        check_decoded(stated * track.channels)
+    decoder = _decoder_for(track)
+    blocks, formats, count = [], set(), 0
+    for packet in packets:
+        if packet.is_corrupt:
+            raise damaged(name, "is truncated or damaged: a packet is not whole")
+        for block, rate in _decode_packet(decoder, packet):
+            formats.add((rate, len(block)))
+            check_format(rate, len(block))
+            check_decoded(count := count + block.size)
+            blocks.append(block)
     if len(formats) != 1:
         raise damaged(name, "is truncated or damaged: it has no audio of one steady format")
-    rate, _ = formats.pop()
-    return np.concatenate(blocks, axis=1), rate, encoding
+    (rate, channels), samples = formats.pop(), np.concatenate(blocks, axis=1)
+    frames = samples.shape[1]
+    if demuxer in _STATE_EXACT_LENGTH and frames < stated:
+        raise truncated(name, f"it holds {frames:,} of the {stated:,} frames stated")
+    return samples, AudioMetaData(rate, frames, channels, *_describe(track, samples))
+
+
+def _decoder_for(track: AudioCodecContext) -> AudioCodecContext:
+    import av
+
+    decoder: Any = track
+    options = {"err_detect": "crccheck+bitstream+buffer+explode"}
+    if track.name == "opus":  # FFmpeg's own decoder gives other samples than libsndfile's libopus.
+        decoder = av.CodecContext.create("libopus", "r")
+        decoder.extradata, decoder.layout = track.extradata, track.layout
+        options["request_sample_fmt"] = "flt"
+    decoder.options, decoder.thread_count = options, 1
+    return decoder  # type: ignore[no-any-return]
+
+
+def _decode_packet(decoder: AudioCodecContext, packet: Packet[Any]) -> list[tuple[Samples, int]]:
+    """Blocks of samples, each with its rate."""
+    amr_rate = _AMR_RATES.get(decoder.codec.canonical_name)
+    if amr_rate and 0 < packet.size <= _AMR_PAUSE_BYTES:
+        return [(np.zeros((1, amr_rate // _AMR_FRAMES_A_SECOND), np.float32), amr_rate)]
+    return [(_to_floats(frame), frame.sample_rate) for frame in decoder.decode(packet)]
+
+
+def _describe(track: AudioCodecContext, samples: Samples) -> tuple[int, str]:
+    """The bits and the encoding."""
+    encoding, setup = track.codec.canonical_name.upper(), track.extradata or b""
+    if encoding == "FLAC":
+        return (int.from_bytes(setup[12:14], "big") >> 4 & 31) + 1, encoding
+    if encoding == "ALAC":
+        return int.from_bytes(setup[17:18], "big"), encoding
+    if encoding in ("PCM_MULAW", "PCM_ALAW"):
+        return 8, encoding[-4:]
+    if not track.codec.lossless or encoding == "DTS":
+        return 0, encoding
+    bits = track.format.bits
+    if track.format.name.startswith("s32") and not (samples * 2**23 % 1).any():
+        bits = 24  # FFmpeg widens these, and PyAV does not tell from what.
+    return bits, encoding[:5] if encoding.startswith("PCM_") else encoding
 
 
 def _to_floats(frame: AudioFrame) -> Samples:

@@ -63,6 +63,21 @@ class DecodedClip(Clip):
         out[:] = self._samples[:, start : start + out.shape[1]]
 
 
+class NoSoundError(AudioError):
+    """A video without sound, which is no damage."""
+
+
+def no_sound(format: str) -> NoSoundError:
+    return NoSoundError(
+        f"the {format} data has no audio track. Leave it out, or skip it with a handler."
+    )
+
+
+def check_finite(samples: Samples) -> None:
+    if not np.isfinite(samples).all():
+        raise damaged("audio", "holds NaN or infinity")
+
+
 def check_format(rate: int, channels: int) -> None:
     if channels > CHANNELS.value or rate > SAMPLE_RATE.value:
         CHANNELS.check(channels, "it states {} channels", AudioError)

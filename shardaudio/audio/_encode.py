@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import AudioError
 from ._clip import DecodedClip
-from ._ogg import page_crc
+from ._ogg_pages import VORBIS_POSITIONS, read_pages
 from ._render import Rendering
 
 
@@ -171,6 +171,8 @@ def _encode_lossy(values: NDArray[np.float32], rate: int, format: str) -> Encode
             rendering.render(clip, rendering.crop(clip.meta, 0)),
             rendering.rate(clip.meta),
         )
+    if FORMATS[format].sndfile[0] == "OGG" and len(values) in VORBIS_POSITIONS:
+        values = values[np.argsort(VORBIS_POSITIONS[len(values)])]
     frames = np.ascontiguousarray(values.T)
     data = _through_sndfile(frames, rate, *FORMATS[format].sndfile)
     if data.startswith(b"OggS"):
@@ -198,11 +200,4 @@ def _through_sndfile(frames: NDArray[Any], rate: int, container: str, subtype: s
 
 def _with_serial(data: bytes, serial: int) -> bytes:
     """libsndfile draws an Ogg stream's serial number at random."""
-    pages, offset = [], 0
-    while offset < len(data):
-        body = offset + 27 + data[offset + 26]
-        end = body + sum(data[offset + 27 : body])
-        page = data[offset : offset + 14] + struct.pack("<I", serial) + data[offset + 18 : end]
-        pages += [page[:22], struct.pack("<I", page_crc(page)), page[26:]]
-        offset = end
-    return b"".join(pages)
+    return b"".join(page._replace(serial=serial).to_bytes() for _, page in read_pages(data))

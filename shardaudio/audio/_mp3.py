@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+import struct
 from typing import NamedTuple
 
 from ..errors import AudioError
@@ -28,7 +29,9 @@ _KILOBITS = {  # by (is MPEG-1, layer)
 }
 _RUN_FRAMES = 3
 _DECODER_DELAY = 529
-_SYNC = re.compile(rb"\xff(?=[\xe0-\xff][\x10-\xef])")
+_VBRI_OFFSET = 36
+_LEAST_FREE_BYTES, _MOST_FREE_BYTES = 24, 5760  # 8 kbit/s at 24 kHz, and 640 at 8
+_SYNC = re.compile(rb"\xff(?=[\xe0-\xff][\x00-\xef])")
 
 
 class _Format(NamedTuple):
@@ -43,24 +46,41 @@ class _Header(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse_header(head: bytes) -> _Header | None:
+def _parse_header(head: bytes, free_bytes: int) -> _Header | None:
+    """A header in free format states no bit rate. Its frame has `free_bytes`, before padding."""
     if len(head) < 4 or head[0] != 0xFF or head[1] < 0xE0:
         return None
     version, layer = head[1] >> 3 & 3, 4 - (head[1] >> 1 & 3)
     bit_rate_code, rate_code, padding = head[2] >> 4, head[2] >> 2 & 3, head[2] >> 1 & 1
-    if version == 1 or layer == 4 or bit_rate_code in (0, 15) or rate_code == 3:
+    if version == 1 or layer == 4 or bit_rate_code == 15 or rate_code == 3:
+        return None
+    if not (bit_rate_code or free_bytes):
         return None
     rate = (44100, 48000, 32000)[rate_code] // (4, 0, 2, 1)[version]
     samples = 384 if layer == 1 else 576 if layer == 3 and version != 3 else 1152
     slot = 4 if layer == 1 else 1
     slots = samples * _KILOBITS[version == 3, layer][bit_rate_code] * 125 // slot // rate
-    return _Header((slots + padding) * slot, _Format(rate, samples, head[3] >> 6 == 3))
+    size = (slots * slot or free_bytes) + padding * slot
+    return _Header(size, _Format(rate, samples, head[3] >> 6 == 3))
 
 
-def _starts_run(data: bytes, offset: int) -> bool:
+def _measure_free_frames(data: bytes, start: int) -> int:
+    """Their size before padding, by the distance to the next header. 0 if they state a bit rate."""
+    first = _parse_header(data[start : start + 4], 1)
+    if first is None or data[start + 2] >> 4:
+        return 0
+    padding = first.size - 1
+    for match in _SYNC.finditer(data, start + _LEAST_FREE_BYTES, start + _MOST_FREE_BYTES + 8):
+        size = match.start() - start - padding
+        if data[match.start() + 2] >> 4 == 0 and _starts_run(data, start, size):
+            return size
+    return 0
+
+
+def _starts_run(data: bytes, offset: int, free_bytes: int) -> bool:
     formats = set()
     for _ in range(_RUN_FRAMES):
-        header = _parse_header(data[offset : offset + 4])
+        header = _parse_header(data[offset : offset + 4], free_bytes)
         if header is None:
             return False
         formats.add(header.format)
@@ -70,10 +90,10 @@ def _starts_run(data: bytes, offset: int) -> bool:
     return len(formats) == 1
 
 
-def _find_run(data: bytes, start: int, stop: int) -> int | None:
+def _find_run(data: bytes, start: int, stop: int, free_bytes: int) -> int | None:
     """Where several frames in a row first stand, which chance does not bring about."""
     candidates = (match.start() for match in _SYNC.finditer(data, start, stop))
-    return next((offset for offset in candidates if _starts_run(data, offset)), None)
+    return next((offset for offset in candidates if _starts_run(data, offset, free_bytes)), None)
 
 
 class _TaggedClip(SndfileClip):
@@ -93,33 +113,37 @@ class _TaggedClip(SndfileClip):
 
 def open_mp3(data: bytes, start: int, may_skip: bool) -> Clip | None:
     """None if no frame stands at `start` or, where junk may be skipped, after it."""
-    first = start if _parse_header(data[start : start + 4]) else None
-    if may_skip and not _starts_run(data, start):
-        first = _find_run(data, start, len(data)) or first
-    header = None if first is None else _parse_header(data[first : first + 4])
+    free_bytes = _measure_free_frames(data, start)
+    first = start if _parse_header(data[start : start + 4], free_bytes) else None
+    if may_skip and not _starts_run(data, start, free_bytes):
+        first = _find_run(data, start, len(data), free_bytes) or first
+    header = None if first is None else _parse_header(data[first : first + 4], free_bytes)
     if first is None or header is None:
         return None
-    audio, count, largest = _collect_frames(data, first, header.format)
+    audio, count, largest = _collect_frames(data, first, header.format, free_bytes)
 
     xing = _read_xing(audio, header)
-    if first > start and xing is None and _needs_earlier_frames(audio, header):
+    stated = xing or _read_vbri(audio, header)
+    if first > start and stated is None and _needs_earlier_frames(audio, header):
         raise damaged("MP3", f"is damaged: its frames before byte {first:,} are missing")
-    if xing is not None:
-        stated_frames, stated_bytes = xing
+    if stated is not None:
+        stated_frames, stated_bytes = stated
         count -= 1
-        if stated_frames == count and count:
+        if xing and stated_frames == count and count:
             meta = _read_lame_tag(audio, header, count)
             return _TaggedClip(audio, meta) if meta else SndfileClip(audio, is_length_exact=True)
         if stated_frames > count and not 0 < stated_bytes <= len(audio):
             raise truncated("MP3", f"it holds {count:,} of the {stated_frames:,} frames stated")
-        audio = audio[header.size :]  # The count is wrong: files were joined, for one.
+        audio = audio[header.size :]  # libsndfile would decode VBRI, or believe a wrong count.
     # The zeros, never read, lift libsndfile's estimate above the true length.
     return SndfileClip(
         audio.ljust((count + 2) * (largest + 1), b"\0"), count * header.format.samples
     )
 
 
-def _collect_frames(data: bytes, offset: int, format: _Format) -> tuple[bytes, int, int]:
+def _collect_frames(
+    data: bytes, offset: int, format: _Format, free_bytes: int
+) -> tuple[bytes, int, int]:
     """The frames without tags, their count, and the size of the largest."""
     source = MemorySource(data)
     runs, count = [], 0
@@ -132,7 +156,7 @@ def _collect_frames(data: bytes, offset: int, format: _Format) -> tuple[bytes, i
                     offset += sizes[data[offset : offset + 4]]
             except KeyError:
                 rest = data[offset : offset + 4]
-            if not (header := _parse_header(rest)):
+            if not (header := _parse_header(rest, free_bytes)):
                 break
             if header.format != format:
                 raise damaged("MP3", f"is damaged or changes its format at byte {offset:,}")
@@ -142,9 +166,9 @@ def _collect_frames(data: bytes, offset: int, format: _Format) -> tuple[bytes, i
         runs.append(data[start:offset])
         end = offset
         offset = skip_id3v2(source, offset + (128 if rest.startswith(b"TAG") else 0))
-        if offset > end and _parse_header(data[offset : offset + 4]):
+        if offset > end and _parse_header(data[offset : offset + 4], free_bytes):
             continue
-        if _find_run(data, offset, end_before_tags(source)) is not None:
+        if _find_run(data, offset, end_before_tags(source), free_bytes) is not None:
             raise damaged("MP3", f"is damaged: the frames break off at byte {end:,}, then go on")
         return b"".join(runs), count, max(sizes.values())
 
@@ -186,3 +210,12 @@ def _read_xing(audio: bytes, header: _Header) -> tuple[int, int] | None:
         int.from_bytes(audio[i : i + 4], "big") for i in (at + 4, at + 8, at + 12)
     )
     return (first, second if flags & 2 else 0) if flags & 1 else (0, 0)
+
+
+def _read_vbri(audio: bytes, header: _Header) -> tuple[int, int] | None:
+    """The same from the frame that Fraunhofer's encoders write."""
+    at = _VBRI_OFFSET
+    if not audio.startswith(b"VBRI", at) or at + 18 > header.size:
+        return None
+    size, frames = struct.unpack_from(">II", audio, at + 10)
+    return frames, size

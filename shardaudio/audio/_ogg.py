@@ -1,51 +1,78 @@
-"""Ogg's framing (RFC 3533). Decoders pass over a bad or missing page in silence, so check each."""
+"""Opens Ogg files. libsndfile decodes Vorbis and Opus, and FFmpeg all else."""
 
 from __future__ import annotations
 
-import struct
-import zlib
+import contextlib
+import dataclasses
+from collections.abc import Iterator
 
-from ..errors import AudioError
-from ._clip import damaged, truncated
+from ._av import AvClip
+from ._clip import Clip, Samples, damaged, no_sound
+from ._ogg_pages import VORBIS_POSITIONS, Page, read_links
+from ._opus import count_from_zero
+from ._sndfile import RefusedError, SndfileClip
 
-_PAGE = struct.Struct("<4sxB8xIIIB")
-_BEGINS, _ENDS = 2, 4
-_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
-
-
-def page_crc(page: bytes) -> int:
-    """Ogg's CRC is zlib's with every bit order mirrored and no inversions."""
-    blanked = page[:22] + bytes(4) + page[26:]
-    crc = zlib.crc32(blanked.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
-    return int.from_bytes(crc.to_bytes(4, "little").translate(_MIRRORED), "big")
+_OPUS, _VORBIS = b"OpusHead", b"\x01vorbis"
+_AUDIO_HEADERS = (_OPUS, _VORBIS, b"\x7fFLAC", b"fLaC", b"Speex   ")
 
 
-def check_pages(data: bytes) -> bytes:
-    """Return the pages, without any tag that follows them."""
-    next_numbers: dict[int, int] = {}  # of the streams that have not ended
-    offset = 0
-    while next_numbers or not offset:
-        if offset + _PAGE.size > len(data):
-            raise AudioError(
-                "the Ogg data is truncated: it has no end-of-stream page. Replace the file from "
-                "its source. FFmpeg's segmenter leaves that page out; ffmpeg -i in -c copy out "
-                "adds it."
-            )
-        magic, flags, serial, number, crc, segments = _PAGE.unpack_from(data, offset)
-        if magic != b"OggS":
-            raise damaged("Ogg", f"is damaged: no page starts at byte {offset:,}")
-        body = offset + _PAGE.size + segments
-        end = body + sum(data[body - segments : body])
-        if end > len(data):
-            raise truncated("Ogg", f"it ends inside the page at byte {offset:,}")
-        if page_crc(data[offset:end]) != crc:
-            raise damaged("Ogg", f"is damaged: the CRC of the page at byte {offset:,} is wrong")
-        if not flags & _BEGINS and next_numbers.get(serial) != number:
-            raise damaged("Ogg", f"is damaged: a page is missing before byte {offset:,}")
-        next_numbers[serial] = number + 1
-        if flags & _ENDS:
-            del next_numbers[serial]
-        offset = end
-    if data.find(b"OggS\0\2", offset) >= 0:
-        raise damaged("Ogg", "is a chain of several files, of which only the first would be read")
-    return data[:offset]
+def open_ogg(data: bytes) -> Clip:
+    clips = [_open_stream(_first_audio(link)) for link in read_links(data)]
+    return clips[0] if len(clips) == 1 else _Chain(clips)
+
+
+def _first_audio(link: list[list[Page]]) -> list[Page]:
+    for stream in link:
+        if stream[0].body.startswith(_AUDIO_HEADERS):
+            return stream
+    raise no_sound("Ogg")
+
+
+def _open_stream(pages: list[Page]) -> Clip:
+    header = pages[0].body
+    is_opus = header.startswith(_OPUS)
+    data = b"".join(page.to_bytes() for page in (count_from_zero(pages) if is_opus else pages))
+    if is_opus or (header.startswith(_VORBIS) and _has_exact_positions(pages)):
+        with contextlib.suppress(RefusedError):
+            clip = SndfileClip(data)
+            if not is_opus or header[18] == 1:  # Opus's other mappings name no loudspeakers.
+                clip.channel_order = VORBIS_POSITIONS.get(clip.meta.num_channels)
+            return clip
+    return AvClip(data, "Ogg", "ogg")
+
+
+def _has_exact_positions(pages: list[Page]) -> bool:
+    """Vorbis advances by quarters of its short block. A copy from WebM has rounded positions."""
+    step = max((1 << (int.from_bytes(pages[0].body[28:29], "big") & 15)) // 4, 1)
+    return all(page.granule == -1 or page.granule % step == 0 for page in pages[:-1])
+
+
+class _Chain(Clip):
+    def __init__(self, links: list[Clip]) -> None:
+        formats = {(link.meta.sample_rate, link.meta.num_channels) for link in links}
+        if len(formats) > 1:
+            listed = " and ".join(f"{count} at {rate} Hz" for rate, count in sorted(formats)[:2])
+            raise damaged("Ogg", f"is a chain of files whose channels or rates differ: {listed}")
+        self._links = links
+        frames = sum(link.meta.num_frames for link in links)
+        self.meta = dataclasses.replace(links[0].meta, num_frames=frames)
+
+    def read_into(self, start: int, out: Samples) -> None:
+        for link, offset, part in self._parts(start, out):
+            link.read_into(offset, part)
+
+    def seek_into(self, start: int, out: Samples) -> None:
+        for link, offset, part in self._parts(start, out):
+            link.seek_into(offset, part)
+
+    def shrink(self) -> None:
+        for link in self._links:
+            link.shrink()
+
+    def _parts(self, start: int, out: Samples) -> Iterator[tuple[Clip, int, Samples]]:
+        for link in self._links:
+            count = min(link.meta.num_frames - start, out.shape[1])
+            if count > 0:
+                yield link, start, out[:, :count]
+                out = out[:, count:]
+            start = max(start - link.meta.num_frames, 0)

@@ -2,33 +2,50 @@
 
 from __future__ import annotations
 
+import re
+
 from ..errors import AudioError
 from ._clip import Clip, check_format, damaged, truncated
+from ._containers import ADTS, HEAD_BYTES, find_container, is_sound_alone
 from ._flac import FlacClip
 from ._flac_format import Format, parse_frame_header
 from ._source import Source, Tail
 from ._tags import skip_id3v2
 from ._wav import WAV_MAGICS, open_wav
 
-_EXTENSIONS = frozenset(
-    """aac aif aifc aiff au caf flac m4a mp2 mp3 nist oga ogg opus rf64 sox sph w64 wav wave
-    wma""".split()  # noqa: SIM905
+_VIDEO_EXTENSIONS = frozenset(
+    "3g2 3gp 3gpp asf avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv".split()  # noqa: SIM905
+)
+_EXTENSIONS = _VIDEO_EXTENSIONS | frozenset(
+    """3ga aac ac3 aif aifc aiff amr ape au awb caf dts eac3 flac m4a m4b m4r mka mp2 mp3 mpga nist
+    oga ogg opus rf64 sox sph spx tak tta w64 wav wave weba wma wv""".split()  # noqa: SIM905
 )
 _MAGICS = (*WAV_MAGICS, b"fLaC", b"OggS", b"NIST_1A", b"FORM", b".snd", b"caff", b"riff")
-_ASF_MAGIC = b"\x30\x26\xb2\x75\x8e\x66\xcf\x11"
-_ADTS_SYNCS = (b"\xff\xf0", b"\xff\xf1", b"\xff\xf8", b"\xff\xf9")
+_OTHER_STARTS = re.compile(
+    rb"ID3|\xff[\xfb\xfa\xf3\xf2\xe3]|\#!AMR|wvpk|\x1aE\xdf\xa3|....ftyp(M4[AB]|mp4|iso|3g|dash)",
+    re.DOTALL,
+)
 
 
 def has_audio_extension(name: str) -> bool:
+    """Those of videos count, for their sound."""
     return name.rpartition(".")[2].lower() in _EXTENSIONS
+
+
+def has_video_extension(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in _VIDEO_EXTENSIONS
+
+
+def is_video(name: str, data: bytes) -> bool:
+    """Beside other audio, such a member is no clip of its sample."""
+    return has_video_extension(name) and not is_sound_alone(data)
 
 
 def looks_like_audio(data: bytes) -> bool:
     """A guess from the first bytes, for members whose extension says nothing."""
     if data.startswith(b"RIFF"):
         return data[8:12] == b"WAVE"
-    is_mp3 = data[:2] in (b"\xff\xfb", b"\xff\xfa", b"\xff\xf3", b"\xff\xf2", b"\xff\xe3")
-    return is_mp3 or data.startswith((*_MAGICS, b"ID3")) or data[4:11] == b"ftypM4A"
+    return data.startswith(_MAGICS) or bool(_OTHER_STARTS.match(data))
 
 
 def open_clip(source: Source, hint: str | None = None) -> Clip:
@@ -52,7 +69,7 @@ def _open(source: Source, hint: str | None) -> Clip:
     if source.read(start, 4) == b"fLaC":
         return FlacClip(source, start)
     if start and (
-        source.read(start, 8).startswith(_MAGICS) or source.read(start + 4, 4) == b"ftyp"
+        (head := source.read(start, HEAD_BYTES)).startswith(_MAGICS) or find_container(head)
     ):
         return _open(Tail(source, start), hint)
     return _open_whole(source.read(0, source.size), start, (hint or "").lower())
@@ -60,31 +77,26 @@ def _open(source: Source, hint: str | None) -> Clip:
 
 def _open_whole(data: bytes, start: int, hint: str) -> Clip:
     """The formats whose framing is checked from end to end. Importing libsndfile takes a while."""
-    from . import _av, _mp3, _ogg, _sndfile, _sphere
+    from . import _mp3, _ogg, _sndfile, _sphere
 
     if data.startswith(b"OggS"):
-        pages = _ogg.check_pages(data)
-        return (
-            _av.open_ogg_flac(pages) if b"\x7fFLAC" in pages[:64] else _sndfile.SndfileClip(pages)
-        )
-    if data.startswith(b"ftyp", 4):
-        return _av.open_m4a(data)
-    if data.startswith(_ASF_MAGIC):
-        return _av.open_wma(data)
-    if data[start : start + 2] in _ADTS_SYNCS:
-        try:
-            return _av.open_adts(data, start)
-        except AudioError:  # FLAC's frames share a sync code with these.
-            if parse_frame_header(data, start, Format(0, 0, 0, 1)):
-                raise damaged("FLAC", "has no header: it starts at a frame") from None
-            raise
+        return _ogg.open_ogg(data)
     if data.startswith(b"NIST_1A"):
         return _sphere.open_sphere(data)
+    if container := find_container(data):
+        try:
+            return container.open(data)
+        except AudioError:  # FLAC's frames share a sync code with those of AAC.
+            if container is ADTS and parse_frame_header(data, 0, Format(0, 0, 0, 1)):
+                raise damaged("FLAC", "has no header: it starts at a frame") from None
+            raise
     if clip := _mp3.open_mp3(data, start, may_skip=start > 0):
         return clip
     try:
         return _sndfile.SndfileClip(data)
-    except _sndfile.UnknownFormatError:
+    except _sndfile.RefusedError:
+        if container := find_container(data, shared=True):
+            return container.open(data)
         if clip := _mp3.open_mp3(data, start, may_skip=hint.endswith("mp3") or data[0] == 0):
             return clip
     if len(data) < 32:

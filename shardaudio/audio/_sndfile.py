@@ -11,11 +11,20 @@ import soundfile
 
 from .._limits import TRUSTED_SAMPLES_PER_BYTE
 from ..errors import AudioError
-from ._clip import AudioMetaData, Clip, Samples, check_decoded, check_format, damaged, truncated
+from ._clip import (
+    AudioMetaData,
+    Clip,
+    Samples,
+    check_decoded,
+    check_finite,
+    check_format,
+    damaged,
+    truncated,
+)
+from ._containers import check_caf
 from ._sndfile_io import MemoryFile, open_in_memory
 
 _BLOCK_FRAMES = 1 << 16
-_UNRECOGNISED_FORMAT = 1
 _LEAD_IN_SECONDS = 3  # A codec settles within this after a seek.
 _LAST_PAGE_FRAMES = 1 << 20  # The most in an Ogg page. libsndfile seeks wrongly in the last.
 _SEEK_FROM_SECONDS = 30
@@ -42,8 +51,8 @@ _SIZE_IN_LOG = re.compile(
 _PLACEHOLDER_SIZES = 0x7F000000
 
 
-class UnknownFormatError(AudioError):
-    pass
+class RefusedError(AudioError):
+    """libsndfile does not open it. Its reason is only for show: any thread may overwrite that."""
 
 
 def read_blocks(file: MemoryFile, count: int) -> Iterator[Samples]:
@@ -55,6 +64,9 @@ def read_blocks(file: MemoryFile, count: int) -> Iterator[Samples]:
 
 
 class SndfileClip(Clip):
+    channel_order: list[int] | None = None
+    """Where the file stores each channel, if not in WAV's order."""
+
     def __init__(
         self, data: bytes, num_frames: int | None = None, is_length_exact: bool = False
     ) -> None:
@@ -74,15 +86,15 @@ class SndfileClip(Clip):
                     file.samplerate, num_frames, file.channels, bits, encoding
                 )
         except soundfile.LibsndfileError as error:
-            if error.code == _UNRECOGNISED_FORMAT:
-                raise UnknownFormatError(_refusal(error)) from None
-            raise AudioError(_refusal(error)) from None
+            raise RefusedError(_refusal(error)) from None
 
     def _check_log(self, log: str) -> None:
         for stated, held in _SIZE_IN_LOG.findall(log):
             if int(held) < int(stated) < _PLACEHOLDER_SIZES:
                 raise truncated(self._name, f"it holds {int(held):,} of {int(stated):,} bytes")
-        if "truncated file" in log or (self._name == "CAF" and _is_cut_caf(self._data)):
+        if self._name == "CAF":
+            check_caf(self._data)
+        if "truncated file" in log:
             raise truncated(self._name, "it is shorter than its header states")
 
     def _length(self, file: MemoryFile, is_exact: bool) -> int:
@@ -127,7 +139,8 @@ class SndfileClip(Clip):
                     done = len(file.read(out=out.T))
                 else:
                     for block in read_blocks(file, out.shape[1]):
-                        out[:, done : done + block.shape[1]] = block
+                        ordered = block[self.channel_order] if self.channel_order else block
+                        out[:, done : done + block.shape[1]] = ordered
                         done += block.shape[1]
         except soundfile.LibsndfileError as error:
             raise AudioError(_refusal(error)) from None
@@ -136,6 +149,8 @@ class SndfileClip(Clip):
                 self._name,
                 f"is truncated or damaged: fewer than its {self.meta.num_frames:,} frames decode",
             )
+        if self.meta.encoding == "PCM_F":
+            check_finite(out)
 
 
 def _drop_repeated_headers(data: bytes) -> bytes:
@@ -161,16 +176,6 @@ def _fill_in_sizes(data: bytes) -> bytes:
         whole, chunk = (size.to_bytes(8, "little") for size in (len(data), len(data) - at))
         return data[:16] + whole + data[24 : at + 16] + chunk + data[at + 24 :]
     return data
-
-
-def _is_cut_caf(data: bytes) -> bool:
-    offset = 8
-    while offset + 12 <= len(data):
-        size = int.from_bytes(data[offset + 4 : offset + 12], "big", signed=True)
-        if size < 0:  # up to the end
-            return False
-        offset += 12 + size
-    return offset > len(data)
 
 
 def _refusal(error: soundfile.LibsndfileError) -> str:

@@ -10,6 +10,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,9 +32,15 @@ class MemoryFile(soundfile.SoundFile):
     # Does nothing. soundfile's own would free the file a second time after an interrupted close.
     __del__ = staticmethod(tuple)
 
+    # libsndfile has one variable for why an open failed. soundfile 0.13 does not guard it, and a
+    # fork copies the lock of 0.14 while another thread holds it. So this class has its own.
+    _sf_error_lock = contextlib.nullcontext()
+    _opening = threading.RLock()
+
     def __init__(self, stream: io.BytesIO, caught: list[BaseException], *settings: Any) -> None:
         self._caught = caught
-        super().__init__(stream, *settings)
+        with self._opening:
+            super().__init__(stream, *settings)
 
     def seekable(self) -> bool:
         """Otherwise soundfile seeks after every read, which changes the samples of an MP3."""
@@ -64,6 +72,9 @@ class MemoryFile(soundfile.SoundFile):
         }
         pointers = {name: _ffi.cast("void *", each) for name, each in callbacks.items()}
         return _ffi.new("SF_VIRTUAL_IO *", pointers)
+
+
+os.register_at_fork(after_in_child=lambda: setattr(MemoryFile, "_opening", threading.RLock()))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..errors import AudioError
+from ._av import AvClip
 from ._clip import Clip, damaged, truncated
 from ._sndfile import SndfileClip
 
@@ -20,10 +20,7 @@ def open_sphere(data: bytes) -> Clip:
         raise truncated("SPHERE", "it ends inside its header")
     header = data[:header_size]
     if b"embedded-shorten" in header:
-        raise AudioError(
-            "the SPHERE file is compressed with shorten, which libsndfile cannot read. "
-            "Convert it with sph2pipe or FFmpeg."
-        )
+        return AvClip(data, "SPHERE (shorten)", "nistsphere")
     clip = SndfileClip(data)
     match = _SAMPLE_COUNT.search(header)
     stated, held = int(match[1]) if match else 0, clip.meta.num_frames

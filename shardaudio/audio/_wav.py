@@ -14,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._limits import MOST_CHUNKS
-from ._clip import AudioMetaData, Clip, Samples, damaged, truncated
-from ._source import Source
+from ..errors import AudioError
+from ._av import AvClip
+from ._clip import AudioMetaData, Clip, Samples, check_finite, damaged, truncated
+from ._source import MemorySource, Source
 
 try:
     from ._kernel import convert_pcm16
@@ -24,7 +26,7 @@ except ImportError:  # It is absent from installations without a compiler.
 
 WAV_MAGICS = (b"RIFF", b"RIFX", b"RF64", b"BW64")
 
-_PCM, _FLOAT, _ALAW, _ULAW, _MP3, _EXTENSIBLE = 1, 3, 6, 7, 0x55, 0xFFFE
+_PCM, _FLOAT, _ALAW, _ULAW, _GSM, _MP3, _EXTENSIBLE = 1, 3, 6, 7, 0x31, 0x55, 0xFFFE
 _ENCODINGS = {
     (_PCM, 1): "PCM_U",
     (_PCM, 2): "PCM_S",
@@ -38,6 +40,7 @@ _ENCODINGS = {
 _CHUNK_ID = re.compile(rb"[A-Za-z_][\w ]{3}")
 _PLAIN_HEADER = re.compile(rb"RIFF....WAVEfmt \x10\0\0\0(.{16})data(....)", re.DOTALL)
 _PLAIN_BYTES = 44
+_GSM_BLOCK_BYTES, _GSM_BLOCK_FRAMES = 65, 320
 _BLOCK_BYTES = 8 << 20
 _OWN_ORDER = "<" if sys.byteorder == "little" else ">"
 _SOX_HINT = " (if SoX wrote it to a pipe with an estimated size, sox --ignore-length mends it)"
@@ -67,6 +70,8 @@ def open_wav(source: Source) -> Clip:
     tag, channels, rate, bits, width, encoding = _parse_format(layout.order, layout.fmt)
     if encoding is None:
         return _open_coded(source, layout, tag)
+    if bits == 24 and width == 4:
+        source, layout = _align_24_bits(source, layout), layout._replace(offset=0)
     frames, partial = divmod(layout.size, width * channels)
     if partial and layout.is_streamed and not (partial == 1 and layout.size % 2 == 0):  # a pad byte
         raise truncated("WAV", "it ends in the middle of a frame")
@@ -157,27 +162,46 @@ def _data_size(source: Source, offset: int, stated: int, order: str) -> tuple[in
     return stated, False
 
 
+def _align_24_bits(source: Source, layout: _Layout) -> Source:
+    """The samples, each at the top of its 4 bytes. Only the spare byte shows where they stand."""
+    data = source.read(layout.offset, layout.size)
+    words = np.frombuffer(data, layout.order + "i4", len(data) // 4)
+    if not (words & 0xFF).any():
+        return MemorySource(data)
+    shifted = words << 8
+    if not (words >> 24).any() or np.array_equal(shifted >> 8, words):  # as ALSA records them
+        return MemorySource(shifted.astype(words.dtype).tobytes())
+    raise AudioError(
+        "the WAV header states 24-bit samples in 4 bytes each, but the data has no spare byte. "
+        "Mend its block align or its bits, whichever is wrong."
+    )
+
+
 def _open_coded(source: Source, layout: _Layout, tag: int) -> Clip:
     from ._mp3 import open_mp3
-    from ._sndfile import SndfileClip
+    from ._sndfile import RefusedError, SndfileClip
 
     if tag == _MP3 and (clip := open_mp3(source.read(layout.offset, layout.size), 0, True)):
         return clip
-    if not layout.is_streamed:
-        return SndfileClip(source.read(0, source.size))
-    size = struct.pack(layout.order + "I", min(layout.size, 0xFFFFFFFF))
-    audio = source.read(layout.offset, layout.size)
-    return SndfileClip(source.read(0, layout.offset - 4) + size + audio)
+    data = source.read(0, source.size)
+    if layout.is_streamed:
+        size = struct.pack(layout.order + "I", min(layout.size, 0xFFFFFFFF))
+        data = data[: layout.offset - 4] + size + data[layout.offset :]
+    # libsndfile decodes the pad byte after an odd number of GSM blocks as one more.
+    frames = layout.size // _GSM_BLOCK_BYTES * _GSM_BLOCK_FRAMES if tag == _GSM else None
+    try:
+        return SndfileClip(data, frames)
+    except RefusedError:
+        return AvClip(data, "WAV", "wav")
 
 
 @functools.cache
 def _companding_table(encoding: str) -> Samples:
-    import soundfile
+    from ._sndfile_io import open_in_memory
 
     codes = io.BytesIO(bytes(range(256)))
-    table: Samples = soundfile.read(
-        codes, dtype="float32", format="RAW", subtype=encoding, samplerate=8000, channels=1
-    )[0]
+    with open_in_memory(codes, "r", 8000, 1, encoding, None, "RAW") as file:
+        table: Samples = file.read(256, "float32")
     return table
 
 
@@ -214,6 +238,11 @@ class _PcmClip(Clip):
 
     def _convert(self, values: NDArray[Any], out: Samples) -> None:
         encoding = self.meta.encoding
+        if encoding == "PCM_F":
+            with np.errstate(all="ignore"):
+                out[:] = values
+            check_finite(out)
+            return
         out[:] = _companding_table(encoding)[values] if encoding in ("ULAW", "ALAW") else values
         if encoding == "PCM_U":
             out -= np.float32(128)
