@@ -22,7 +22,7 @@ from .archive._index_format import Entry, Member
 from .archive._index_store import IndexStore, default_folder
 from .archive._keys import KeyRule, Naming
 from .audio._clip import AudioMetaData
-from .audio._probe import has_audio_extension, open_clip
+from .audio._probe import clip_names, has_video_extension, open_clip
 from .audio._render import Rendering
 from .audio._source import StreamSource
 from .errors import AudioError, SampleError, ShardAudioError
@@ -154,7 +154,8 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
 
     def _member(self, number: int, entry: Entry, ext: str | None) -> Member:
         if ext is None:
-            found = [member for member in entry.members if has_audio_extension(member.field)]
+            clips = clip_names(member.field for member in entry.members)
+            found = [member for member in entry.members if member.field in clips]
         else:
             found = [member for member in entry.members if member.field == ext.lower().lstrip(".")]
         if len(found) != 1:
@@ -166,6 +167,8 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
 
     def _crops(self, member: Member) -> bool:
         """A long recording that will only be cropped is not read whole."""
+        if has_video_extension(member.field):  # The decoder tells whether it is a clip.
+            return False
         return self._cropping is not None and member.audio is not None and _is_long(member)
 
     def _read(self, ranges: Ranges, member: Member, sample: dict[str, Any]) -> bytes | Segment:

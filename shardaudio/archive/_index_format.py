@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..audio._clip import AudioMetaData
+from ..audio._probe import clip_names
 from ..storage._checked import BadCopyError, CheckedFile, pack
 from ._extent import Extent
 
@@ -122,7 +123,8 @@ def encode_index(origin: Origin, guard_bytes: int, entries: Iterable[Entry]) -> 
             _write_varints(_numbers_of(member, names), records)
             member_count += 1
             checksum_count += member.extent.crc is not None
-        audio = next((member.audio for member in members if member.audio), None)
+        clips = clip_names(member.field for member in members if member.audio)
+        audio = next((member.audio for member in members if member.field in clips), None)
         ends.append(len(records))
         durations.append(audio.num_frames / audio.sample_rate if audio else math.nan)
         hashes.append(hash_key(key))

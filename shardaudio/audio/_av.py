@@ -21,13 +21,17 @@ from ._clip import (
     no_sound,
     truncated,
 )
+from ._opus import packet_samples
 
 if TYPE_CHECKING:
     from av import AudioCodecContext, AudioFrame, AudioStream, Packet
+    from av.container import InputContainer
 
 _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
-_STATE_EXACT_LENGTH = ("ape", "nistsphere", "sox", "tak", "tta", "wv")
-_GUESS_LENGTH = ("aac", "amr", "dts", "eac3", "loas", "mpeg", "mpegts")
+# What FFmpeg may find in data that we do not recognise. None of these refers to other files.
+_RARE_DEMUXERS = "adx,ast,dsf,dss,gsm,iff,ilbc,loas,mlp,mpc,mpc8,mxf,nut,oma,qcp,rm,shn,truehd,wtv"
+_STATE_EXACT_LENGTH = ("ape", "ast", "dsf", "nistsphere", "tak", "tta", "wv")
+_GUESS_LENGTH = ("aac", "ac3", "amr", "dts", "loas", "mpeg", "mpegts")
 # In a pause, AMR sends frames of at most this size, for which FFmpeg has no decoder.
 _AMR_PAUSE_BYTES = 7
 _AMR_RATES = {"amr_nb": 8000, "amr_wb": 16000}
@@ -37,7 +41,7 @@ _AMR_FRAMES_A_SECOND = 50
 class AvClip(Clip):
     """`name` is the format's in errors. The caller looks for cuts, of which FFmpeg misses most."""
 
-    def __init__(self, data: bytes, name: str, demuxer: str) -> None:
+    def __init__(self, data: bytes, name: str = "audio", demuxer: str | None = None) -> None:
         self._decode = functools.partial(_decode, data, name, demuxer)
         self._samples: Samples | None
         self._samples, self.meta = self._decode()
@@ -51,27 +55,43 @@ class AvClip(Clip):
         self._samples = None
 
 
-def _decode(data: bytes, name: str, demuxer: str) -> tuple[Samples, AudioMetaData]:
+def _decode(data: bytes, name: str, demuxer: str | None) -> tuple[Samples, AudioMetaData]:
     import av
 
-    # Naming the demuxer keeps FFmpeg from guessing one for playlists. Nor may it open anything.
-    options: dict[str, Any] = {"container_options": {"protocol_whitelist": "none"}}
-    if int(av.__version__.partition(".")[0]) < 19:  # Later ones have no such option.
-        options["metadata_errors"] = "replace"  # A tag that is not UTF-8 is no damage.
     try:
-        with av.open(io.BytesIO(data), "r", demuxer, **options) as container:
+        with _open(data, demuxer) as container:
             if not container.streams.audio and container.streams.video:
                 raise no_sound(name)
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise damaged(name, "is truncated or has no audio track that FFmpeg can decode")
             stream = container.streams.audio[0]
-            return _decode_track(stream, container.demux(stream), name, demuxer)
+            return _decode_track(stream, container.demux(stream), name, container.format.name)
     except MemoryError:
         raise AudioError(f"the {name} data does not fit in memory. Convert it to FLAC.") from None
     except (av.FFmpegError, ValueError, OSError) as error:
         if isinstance(error, AudioError):
             raise
         raise damaged(name, f"is truncated or damaged (FFmpeg: {error})") from None
+
+
+def _open(data: bytes, demuxer: str | None) -> InputContainer:
+    """FFmpeg never gets to choose a demuxer for playlists, and may open no file or URL."""
+    import av
+
+    allowed = {"format_whitelist": demuxer or _RARE_DEMUXERS, "protocol_whitelist": "none"}
+    options: dict[str, Any] = {"container_options": allowed}
+    if int(av.__version__.partition(".")[0]) < 19:  # Later ones have no such option.
+        options["metadata_errors"] = "replace"  # A tag that is not UTF-8 is no damage.
+    try:
+        container: InputContainer = av.open(io.BytesIO(data), "r", demuxer, **options)
+    except (av.FFmpegError, ValueError, OSError):
+        if demuxer:
+            raise
+        raise AudioError(
+            f"the data has no header of a known audio format: it starts with {data[:16]!r}. "
+            "If it is audio, convert it to FLAC or WAV."
+        ) from None
+    return container
 
 
 def _decode_track(
@@ -82,18 +102,27 @@ def _decode_track(
         stated = round(stream.duration * stream.time_base * track.sample_rate)
         check_decoded(stated * track.channels)
     decoder = _decoder_for(track)
-    blocks, formats, count = [], set(), 0
+    blocks: list[Samples] = []
+    formats, count = set(), 0
+    # Opus's header has the last word on how much to skip. FFmpeg 5 writes too little into WebM and
+    # MP4 for rates under 48 kHz, and later versions believe that.
+    is_opus = track.codec.canonical_name == "opus"
+    to_skip = int.from_bytes((track.extradata or b"")[10:12], "little") if is_opus else 0
     for packet in packets:
         if packet.is_corrupt:
             raise damaged(name, "is truncated or damaged: a packet is not whole")
-        for block, rate in _decode_packet(decoder, packet):
+        decoded = _decode_packet(decoder, packet)
+        if to_skip > 0 and packet.size and not blocks:
+            given = sum(block.shape[1] for block, _ in decoded)
+            to_skip -= packet_samples(bytes(packet)[:2]) - given
+        for block, rate in decoded:
             formats.add((rate, len(block)))
             check_format(rate, len(block))
             check_decoded(count := count + block.size)
             blocks.append(block)
     if len(formats) != 1:
         raise damaged(name, "is truncated or damaged: it has no audio of one steady format")
-    (rate, channels), samples = formats.pop(), np.concatenate(blocks, axis=1)
+    (rate, channels), samples = formats.pop(), np.concatenate(blocks, axis=1)[:, max(to_skip, 0) :]
     frames = samples.shape[1]
     if demuxer in _STATE_EXACT_LENGTH and frames < stated:
         raise truncated(name, f"it holds {frames:,} of the {stated:,} frames stated")
@@ -105,7 +134,7 @@ def _decoder_for(track: AudioCodecContext) -> AudioCodecContext:
 
     decoder: Any = track
     options = {"err_detect": "crccheck+bitstream+buffer+explode"}
-    if track.name == "opus":  # FFmpeg's own decoder gives other samples than libsndfile's libopus.
+    if track.codec.canonical_name == "opus":  # libsndfile has libopus too, so samples agree.
         decoder = av.CodecContext.create("libopus", "r")
         decoder.extradata, decoder.layout = track.extradata, track.layout
         options["request_sample_fmt"] = "flt"

@@ -1,12 +1,13 @@
 """The formats that go to FFmpeg: how each starts, and how it shows a cut.
 
-FFmpeg returns what it can of a cut file, so the framing is checked here. It gets only the formats
-in this table, none of which refers to other files.
+FFmpeg returns what it can of a cut file, so the framing is checked here. None of these formats
+refers to other files.
 """
 
 from __future__ import annotations
 
 import re
+import struct
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,7 +28,10 @@ _AMR_FRAME_BYTES = {  # by the frame's type
     b"#!AMR\n": (13, 14, 16, 18, 20, 21, 27, 32, 6, 1, 1, 1, 1, 1, 1, 1),
     b"#!AMR-WB\n": (18, 24, 33, 37, 41, 47, 51, 59, 61, 6, 1, 1, 1, 1, 1, 1),
 }
-_TS_PACKET_BYTES = 188
+_AC3_KILOBITS = (
+    *(32, 40, 48, 56, 64, 80, 96, 112, 128, 160),
+    *(192, 224, 256, 320, 384, 448, 512, 576, 640),
+)
 _PLACEHOLDER_SIZES = 0x7F000000
 
 
@@ -38,6 +42,7 @@ def _ends(data: bytes) -> tuple[int, int]:
 
 def _check_mp4(data: bytes) -> bytes:
     offset, ends, kind = 0, _ends(data), b""
+    seen: set[bytes] = set()
     while offset not in ends and offset + 8 <= len(data):
         if data.startswith(b"ID3", offset):
             break
@@ -48,7 +53,10 @@ def _check_mp4(data: bytes) -> bytes:
             raise damaged("MP4", f"is two files joined: a second header stands at byte {offset:,}")
         end = offset + size if size else len(data)
         if end > len(data):
+            if {b"moov", b"mdat"} <= seen and kind != b"mdat" and b"moof" not in seen:
+                break  # The audio is whole, and some program has appended its own data.
             raise truncated("MP4", f"it ends inside the box at byte {offset:,}")
+        seen.add(kind)
         if kind == b"sidx" and end + _indexed_bytes(data[offset + 8 : end]) > len(data):
             raise truncated("MP4", "it lacks fragments that its index lists")
         offset = end
@@ -179,15 +187,67 @@ def _check_flv(data: bytes) -> bytes:
 
 
 def _check_transport_stream(data: bytes) -> bytes:
-    if len(data) % _TS_PACKET_BYTES:
+    has_time_codes = data[4:400:192] == b"GGG"  # as camcorders write it
+    if len(data) % (192 if has_time_codes else 188):
         raise truncated("MPEG-TS", "it ends inside a packet")
     return data
 
 
+def _check_program_stream(data: bytes) -> bytes:
+    offset = 0
+    while (offset := data.find(b"\0\0\1", offset)) >= 0:
+        header = data[offset : offset + 6].ljust(6, b"\0")
+        is_packet = header[3] > 0xBA  # Lower codes start a pack, or end the file.
+        offset += 6 + int.from_bytes(header[4:], "big") if is_packet else 4
+        if offset > len(data):
+            raise truncated("MPEG-PS", "it ends inside a packet")
+    return data
+
+
+def _check_ac3(data: bytes) -> bytes:
+    offset, ends = 0, _ends(data)
+    while offset not in ends:
+        header = data[offset : offset + 6]
+        if len(header) < 6:
+            raise truncated("AC-3", "it ends inside a frame")
+        if not (words := _ac3_frame_words(header)):
+            raise damaged("AC-3", f"is damaged: no frame starts at byte {offset:,}")
+        offset += 2 * words
+    return data[:offset]
+
+
+def _ac3_frame_words(header: bytes) -> int:
+    """0 if it is no header. See ATSC A/52, table 5.18 and annex E."""
+    if not header.startswith(b"\x0b\x77"):
+        return 0
+    if header[5] >> 3 > 10:  # E-AC-3
+        return (int.from_bytes(header[2:4], "big") & 0x7FF) + 1
+    rate_code, size_code = divmod(header[4], 64)
+    if rate_code == 3 or size_code // 2 >= len(_AC3_KILOBITS):
+        return 0
+    kilobits = _AC3_KILOBITS[size_code // 2]
+    return (2 * kilobits, kilobits * 320 // 147 + size_code % 2, 3 * kilobits)[rate_code]
+
+
+def _check_voc(data: bytes) -> bytes:
+    """SoX states its one block 8 bytes too short, so a few bytes may be left over."""
+    offset = int.from_bytes(data[20:22], "little")
+    while offset + 12 < len(data) and data[offset]:
+        offset += 4 + int.from_bytes(data[offset + 1 : offset + 4], "little")
+    if offset > len(data):
+        raise truncated("VOC", "it ends inside a block")
+    return data
+
+
 def _check_stated_size(data: bytes) -> bytes:
-    """For AVI, AIFF, AU and Wave64, whose headers state one size."""
+    """For the formats whose headers state one size."""
     if data.startswith(b".snd"):
         stated = int.from_bytes(data[4:8], "big") + int.from_bytes(data[8:12], "big")
+    elif data.startswith((b".SoX", b"XoS.")):
+        header, samples = struct.unpack_from(
+            "<IQ" if data.startswith(b".") else ">IQ", data.ljust(16), 4
+        )
+        stated = header + 4 * samples
     elif data.startswith(b"riff"):
         stated = int.from_bytes(data[16:24], "little")
     else:
@@ -227,6 +287,7 @@ class Container(NamedTuple):
 
 
 ADTS = Container("AAC", "aac", rb"\xff[\xf0\xf1\xf8\xf9]", _check_adts)
+_TS_START = rb"G[\0-\x7f].{186}G.{187}G|....G[\0-\x7f].{190}G.{191}G"
 _MP4 = Container("MP4", "mp4", rb"....ftyp|[\0-\x1f]...(moov|mdat|wide|free|skip)", _check_mp4)
 _CONTAINERS = (
     _MP4,
@@ -237,14 +298,18 @@ _CONTAINERS = (
     Container("WavPack", "wv", rb"wvpk", _check_wavpack),
     Container("AVI", "avi", rb"RIFF....AVI ", _check_stated_size),
     Container("FLV", "flv", rb"FLV\x01", _check_flv),
-    Container("MPEG-TS", "mpegts", rb"G[\0-\x7f].{186}G.{187}G", _check_transport_stream),
-    Container("MPEG-PS", "mpeg", rb"\0\0\x01\xba"),
-    Container("AC-3", "eac3", rb"\x0b\x77", _without_tags),
+    Container("MPEG-TS", "mpegts", _TS_START, _check_transport_stream),
+    Container("MPEG-PS", "mpeg", rb"\0\0\x01\xba", _check_program_stream),
+    Container("AC-3", "ac3", rb"\x0b\x77", _check_ac3),
     Container("DTS", "dts", rb"\x7f\xfe\x80\x01", _without_tags),
     Container("Monkey's Audio", "ape", rb"MAC .\x0f"),
     Container("TAK", "tak", rb"tBaK"),
     Container("TTA", "tta", rb"TTA1"),
-    Container("SoX", "sox", rb"\.SoX|XoS\."),
+    Container("SoX", "sox", rb"\.SoX|XoS\.", _check_stated_size),
+    Container("xWMA", "xwma", rb"RIFF....XWMA", _check_stated_size),
+    # libsndfile opens these two, but takes the headers of later blocks, or a channel, for samples.
+    Container("VOC", "voc", rb"Creative Voice File", _check_voc),
+    Container("8SVX", "iff", rb"FORM....8SVX", _check_stated_size),
 )
 # libsndfile reads these, but not with every codec.
 _SHARED_CONTAINERS = (
@@ -255,8 +320,13 @@ _SHARED_CONTAINERS = (
 )
 
 
+_ANY_START = re.compile(b"|".join(each.start for each in _CONTAINERS), re.DOTALL)
+
+
 def find_container(head: bytes, shared: bool = False) -> Container | None:
     """With `shared`, among the formats that libsndfile is given first."""
+    if not (shared or _ANY_START.match(head)):  # Every MP3 comes by here.
+        return None
     table = _SHARED_CONTAINERS if shared else _CONTAINERS
     return next((each for each in table if re.match(each.start, head, re.DOTALL)), None)
 

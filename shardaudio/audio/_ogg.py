@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 from ._av import AvClip
@@ -14,6 +15,8 @@ from ._sndfile import RefusedError, SndfileClip
 
 _OPUS, _VORBIS = b"OpusHead", b"\x01vorbis"
 _AUDIO_HEADERS = (_OPUS, _VORBIS, b"\x7fFLAC", b"fLaC", b"Speex   ")
+_VORBIS_HEADER_PACKETS = 3
+_LATE_START = 1 << 30
 
 
 def open_ogg(data: bytes) -> Clip:
@@ -31,14 +34,34 @@ def _first_audio(link: list[list[Page]]) -> list[Page]:
 def _open_stream(pages: list[Page]) -> Clip:
     header = pages[0].body
     is_opus = header.startswith(_OPUS)
-    data = b"".join(page.to_bytes() for page in (count_from_zero(pages) if is_opus else pages))
+    if is_opus:
+        pages = count_from_zero(pages)
     if is_opus or (header.startswith(_VORBIS) and _has_exact_positions(pages)):
         with contextlib.suppress(RefusedError):
-            clip = SndfileClip(data)
+            clip = SndfileClip(_join(pages if is_opus else _start_above_zero(pages)))
             if not is_opus or header[18] == 1:  # Opus's other mappings name no loudspeakers.
                 clip.channel_order = VORBIS_POSITIONS.get(clip.meta.num_channels)
             return clip
-    return AvClip(data, "Ogg", "ogg")
+    return AvClip(_join(pages), "Ogg", "ogg")
+
+
+def _join(pages: list[Page]) -> bytes:
+    return b"".join(page.to_bytes() for page in pages)
+
+
+def _start_above_zero(pages: list[Page]) -> list[Page]:
+    """Vorbis that was cut may start below zero. libsndfile then drops as much from its end."""
+    packets = itertools.accumulate(len(page.sizes) - page.sizes.count(255) for page in pages)
+    timed = [
+        count > _VORBIS_HEADER_PACKETS and page.granule != -1 and page.granule < 1 << 62
+        for count, page in zip(packets, pages, strict=True)
+    ]
+    if sum(timed) < 2:  # The position of a lone page tells only where the audio ends.
+        return pages
+    return [
+        page._replace(granule=page.granule + _LATE_START) if is_timed else page
+        for page, is_timed in zip(pages, timed, strict=True)
+    ]
 
 
 def _has_exact_positions(pages: list[Page]) -> bool:

@@ -27,7 +27,7 @@ def count_from_zero(pages: list[Page]) -> list[Page]:
             if size < 255:
                 packets += 1
                 if packets > _HEADER_PACKETS and start:
-                    position += _packet_samples(start)
+                    position += packet_samples(start)
                 start = b""
         if page is pages[-1]:
             stated = page.granule - excess
@@ -40,7 +40,8 @@ def count_from_zero(pages: list[Page]) -> list[Page]:
     return result
 
 
-def _packet_samples(start: bytes) -> int:
+def packet_samples(start: bytes) -> int:
+    """At 48 kHz, from the packet's first two bytes."""
     code = start[0] & 3
     frames = start[-1] & 0x3F if code == 3 else (1, 2, 2)[code]
     return frames * _FRAME_SAMPLES[start[0] >> 3]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from ..errors import AudioError
+from ._av import AvClip
 from ._clip import Clip, check_format, damaged, truncated
 from ._containers import ADTS, HEAD_BYTES, find_container, is_sound_alone
 from ._flac import FlacClip
@@ -14,11 +16,13 @@ from ._tags import skip_id3v2
 from ._wav import WAV_MAGICS, open_wav
 
 _VIDEO_EXTENSIONS = frozenset(
-    "3g2 3gp 3gpp asf avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv".split()  # noqa: SIM905
+    """3g2 3gp 3gpp asf avi f4v flv m2ts m4v mkv mov mp4 mpeg mpg mxf ogv rmvb vob webm wmv
+    """.split()  # noqa: SIM905
 )
 _EXTENSIONS = _VIDEO_EXTENSIONS | frozenset(
-    """3ga aac ac3 aif aifc aiff amr ape au awb caf dts eac3 flac m4a m4b m4r mka mp2 mp3 mpga nist
-    oga ogg opus rf64 sox sph spx tak tta w64 wav wave weba wma wv""".split()  # noqa: SIM905
+    """3ga aac ac3 aif aifc aiff alac amr ape au awb bwf caf dff dsf dts eac3 flac gsm m4a m4b m4r
+    mka mp1 mp2 mp3 mpc mpga nist oga ogg opus rf64 shn snd sox sph spx tak tta voc w64 wav wave
+    weba wma wv""".split()  # noqa: SIM905
 )
 _MAGICS = (*WAV_MAGICS, b"fLaC", b"OggS", b"NIST_1A", b"FORM", b".snd", b"caff", b"riff")
 _OTHER_STARTS = re.compile(
@@ -34,6 +38,12 @@ def has_audio_extension(name: str) -> bool:
 
 def has_video_extension(name: str) -> bool:
     return name.rpartition(".")[2].lower() in _VIDEO_EXTENSIONS
+
+
+def clip_names(names: Iterable[str]) -> list[str]:
+    """A sample's clips, told by name alone. A video counts only where there is no other audio."""
+    found = [name for name in names if has_audio_extension(name)]
+    return [name for name in found if not has_video_extension(name)] or found
 
 
 def is_video(name: str, data: bytes) -> bool:
@@ -101,7 +111,4 @@ def _open_whole(data: bytes, start: int, hint: str) -> Clip:
             return clip
     if len(data) < 32:
         raise truncated("audio", f"its {len(data)} bytes hold no whole header")
-    raise AudioError(
-        f"the data has no header of a known audio format: it starts with {data[:16]!r}. "
-        "If it is audio, convert it to FLAC or WAV."
-    )
+    return AvClip(data)

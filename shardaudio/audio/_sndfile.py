@@ -77,6 +77,8 @@ class SndfileClip(Clip):
                 self._name, self._is_plain = file.format, file.subtype in _PLAIN
                 self._can_seek = file.subtype in ("MPEG_LAYER_III", "VORBIS", "OPUS")
                 check_format(file.samplerate, file.channels)
+                if file.subtype.startswith("ALAC") and file.channels > 2:
+                    raise RefusedError("libsndfile keeps ALAC's own order of channels.")
                 self._check_log(file.extra_info)
                 if num_frames is None:
                     num_frames = self._length(file, is_length_exact)

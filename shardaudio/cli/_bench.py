@@ -15,7 +15,7 @@ from ..archive._keys import Naming
 from ..archive._reader import read_shard
 from ..archive._samples import Sample
 from ..audio._backend import backend
-from ..audio._probe import has_audio_extension, open_clip
+from ..audio._probe import clip_names, open_clip
 from ..audio._render import Rendering
 from ..audio._source import MemorySource
 from ..errors import SampleError, ShardAudioError
@@ -73,14 +73,14 @@ def _samples(urls: list[str], options: Options, naming: Naming) -> Generator[Sam
             for _, sample in read_shard(stream, naming, origin, address=address):
                 if isinstance(sample, Exception):
                     raise sample
-                if any(map(has_audio_extension, sample)):
+                if clip_names(sample):
                     has_audio = True
                     yield sample
 
 
 def _decode(sample: Sample, rendering: Rendering) -> float:
     seconds = 0.0
-    for field in filter(has_audio_extension, sample):
+    for field in clip_names(sample):
         try:
             clip = open_clip(MemorySource(sample[field]), field)
             rendering.render(clip, rendering.crop(clip.meta, 0))

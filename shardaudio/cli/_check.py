@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from .._limits import check_unpacked
 from ..archive._compression import gunzip
 from ..archive._text import decode_text, parse_json
-from ..audio._clip import AudioMetaData, Clip, damaged
+from ..audio._clip import AudioMetaData, Clip, NoSoundError, damaged
 from ..audio._encode import pcm_bytes
 from ..audio._flac import FlacClip
-from ..audio._probe import has_audio_extension, looks_like_audio, open_clip
+from ..audio._probe import has_audio_extension, has_video_extension, looks_like_audio, open_clip
 from ..audio._render import Rendering
 from ..audio._source import MemorySource
 from ..audio._tags import skip_id3v2
@@ -70,7 +70,12 @@ def check_member(field: str, data: bytes) -> Sound | None:
                 f"it does not decode as {extension} ({error}). Replace it from its source."
             ) from None
         return None
-    clip = open_clip(source, field) if has_audio_extension(field) else None
+    try:
+        clip = open_clip(source, field) if has_audio_extension(field) else None
+    except NoSoundError:
+        if has_video_extension(field):
+            return None
+        raise
     if clip is None and looks_like_audio(data):
         with contextlib.suppress(AudioError):  # The likeness may be chance.
             clip = open_clip(source)
@@ -87,8 +92,6 @@ def _check_clip(clip: Clip, data: bytes) -> Sound:
         if stated:
             integers = block * (1 << bits - 1) if block.dtype == np.float32 else block
             md5.update(pcm_bytes(integers.T, bits))
-        elif not np.isfinite(block).all():
-            raise damaged("audio", "holds NaN or infinity")
     if stated and md5.digest() != stated:
         raise damaged("FLAC", "is damaged: the MD5 in its header is not that of its samples")
     return Sound(clip.meta, is_silent)

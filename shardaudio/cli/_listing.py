@@ -12,8 +12,8 @@ from ..archive._detect import open_archive
 from ..archive._extent import open_member
 from ..archive._index_beside import Beside, examine_beside
 from ..archive._keys import Name, Naming
-from ..audio._clip import AudioMetaData
-from ..audio._probe import has_audio_extension, open_clip
+from ..audio._clip import AudioMetaData, NoSoundError
+from ..audio._probe import clip_names, has_audio_extension, has_video_extension, open_clip
 from ..audio._source import MemorySource, Source, StreamSource
 from ..errors import AudioError, ShardAudioError
 from ..storage._address import Address
@@ -44,6 +44,11 @@ def seconds_of(audio: AudioMetaData) -> float:
     return audio.num_frames / audio.sample_rate
 
 
+def clips_among(fields: list[Field]) -> list[Field]:
+    names = clip_names(field.name for field in fields)
+    return [field for field in fields if field.name in names]
+
+
 def list_shard(url: str, options: Options, naming: Naming) -> Listing:
     names: list[Name] = []
     fields: list[Field] = []
@@ -72,8 +77,7 @@ def _from_index(address: Address, naming: Naming) -> Listing | None:
                 (key, [Field(member.field, member.extent.size, member.audio) for member in members])
                 for key, members in beside.index.entries()
             ]
-            fields = (field for _, fields in samples for field in fields)
-            if all(field.audio or not has_audio_extension(field.name) for field in fields):
+            if all(field.audio for _, fields in samples for field in clips_among(fields)):
                 return Listing(samples, [])
     return None
 
@@ -93,7 +97,8 @@ def _from_headers(
                 if has_audio_extension(name.field):
                     audio = open_clip(source, name.field).meta
             except (MemberError, AudioError) as error:
-                problems.append(Problem.of(error, redact(url), name.path))
+                if not (isinstance(error, NoSoundError) and has_video_extension(name.field)):
+                    problems.append(Problem.of(error, redact(url), name.path))
             yield name, Field(name.field, size, audio)
 
 

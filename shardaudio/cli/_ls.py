@@ -10,7 +10,7 @@ from typing import Any
 from ..archive._keys import Naming
 from ..storage._redact import redact
 from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
-from ._listing import Field, list_shard, seconds_of
+from ._listing import Field, clips_among, list_shard, seconds_of
 from ._report import Report
 from ._workers import each_shard
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
 
 
 def _show(key: str, fields: list[Field], shard: str, is_long: bool, report: Report) -> None:
-    audio = next((field.audio for field in fields if field.audio), None)
+    audio = next((field.audio for field in clips_among(fields) if field.audio), None)
     seconds = seconds_of(audio) if audio else None
     if report.as_json:
         details = {field.name: _details(field) for field in fields}

@@ -14,12 +14,7 @@ _TOOL_FOLDER = re.compile(
     r"\.(git|hg|svn|dvc|cache|tox|venv|ipynb_checkpoints|snapshots?|zfs|Trash(-\d+)?|shardaudio-.*)"
 )
 # Formats and containers of audio that are not among the readers' extensions.
-_OTHER_EXTENSION = re.compile(
-    r"""\.(3g2|3ga|3gp|3gpp|ac3|alac|alaw|amr|ape|asf|avi|awb|bwf|dff|dsf|dts|eac3|flv|gsm|m4b|m4r
-    |m4v|mka|mkv|mov|mp1|mp4|mpc|mpeg|mpg|mpga|ogv|pcm|ra|shn|snd|spx|tak|tta|ulaw|voc|vox|weba
-    |webm|wmv|wv)$""",
-    re.IGNORECASE | re.VERBOSE,
-)
+_OTHER_EXTENSION = re.compile(r"\.(alaw|pcm|ra|ulaw|vox)$", re.IGNORECASE)
 # Stricter than the readers' guess, because text such as "FORMAT" must not stop a run.
 _AUDIO_HEAD = re.compile(
     rb"""(RIF[FX]|RF64|BW64)....WAVE | fLaC[\0\x80] | OggS\0 | ID3[\x02-\x04] | NIST_1A\n

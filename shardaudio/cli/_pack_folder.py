@@ -116,7 +116,7 @@ class FolderScan:
         if is_lost:
             message = (
                 "it seems to hold audio, but its name does not end as readers expect. Convert it "
-                "to FLAC, or rename it after its format: .m4a suits an .mp4."
+                "to FLAC, or rename it after its format."
             )
             self.problems.append(Problem("left-out", message, path))
         elif not _is_hidden(prefix + os.path.basename(path)):

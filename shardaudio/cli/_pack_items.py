@@ -10,7 +10,7 @@ from ..archive._keys import KeyRule, Naming
 from ..archive._write import Headers, encode_sample
 from ..archive._write_names import check_names
 from ..audio._encode import FORMATS, encode_audio, nearest_rate
-from ..audio._probe import has_audio_extension, open_clip
+from ..audio._probe import clip_names, open_clip
 from ..audio._render import Rendering
 from ..audio._source import MemorySource, Source
 from ..errors import AudioError, SampleError, ShardAudioError
@@ -91,12 +91,13 @@ def _pack_item(item: Item, recipe: Recipe, options: Options) -> Packed:
 def _pack_part(
     part: Part, item: Item, recipe: Recipe, options: Options
 ) -> tuple[str, bytes, dict[str, str]]:
+    is_clip = part.field in clip_names(other.field for other in item.parts)
     with open_url(part.url, options) as file:
         if part.offset is not None:
             file.seek(part.offset)
-        if not (has_audio_extension(part.field) and (recipe.converts or item.span)):
+        if not (is_clip and (recipe.converts or item.span)):
             data = file.read(-1 if part.offset is None else part.size)
-            return part.field, data, _doubts(part.field, data)
+            return part.field, data, _doubts(part.field, data) if is_clip else {}
         if part.offset is not None:
             return _convert(MemorySource(file.read(part.size)), part.field, item, recipe)
         with open_source(file) as source:
@@ -106,8 +107,7 @@ def _pack_part(
 def _doubts(field: str, data: bytes) -> dict[str, str]:
     """A copy is made whatever its bytes, but a header that is plainly bad deserves a word."""
     try:
-        if has_audio_extension(field):
-            open_clip(MemorySource(data), field)
+        open_clip(MemorySource(data), field)
     except AudioError as error:
         return {"audio": f"packed as it is, but {Problem.of(error).message}"}
     return {}

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ..archive._keys import Naming
 from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls
-from ._listing import list_shard, seconds_of
+from ._listing import clips_among, list_shard, seconds_of
 from ._report import Problem, Report, size_text
 from ._workers import each_shard
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _summarise(url: str, options: Options, naming: Naming) -> _Summary:
     samples, problems = list_shard(url, options, naming)
     fields = [field for _, fields in samples for field in fields]
-    clips = [(field.name, field.audio) for field in fields if field.audio]
+    clips = [(f.name, f.audio) for _, own in samples for f in clips_among(own) if f.audio]
     tallies = {
         "fields": Counter(field.name for field in fields),
         "formats": Counter(name.rpartition(".")[2] for name, _ in clips),

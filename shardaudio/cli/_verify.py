@@ -14,6 +14,8 @@ from ..archive._index_beside import Beside, examine_beside
 from ..archive._keys import Name, Naming
 from ..archive._reader import read_shard
 from ..audio._backend import backend
+from ..audio._clip import AudioMetaData
+from ..audio._probe import has_video_extension
 from ..errors import ShardAudioError
 from ..storage._open import open_url
 from ..storage._redact import redact
@@ -125,14 +127,13 @@ def _verify(url: str, options: Options, naming: Naming, threads: int) -> _Verdic
         problems += _layout_problems(shard, names, beside)
         problems += _unsorted(url, options, naming, names, groups)
     # After a fault, the last sample may lack members for that reason alone.
+    samples = [[(names[i], outcomes[i]) for i in g] for g in groups]
     shapes = [
-        _shape([(names[i], outcomes[i]) for i in g])
-        if is_whole or len(names) - 1 not in g
-        else None
-        for g in groups
+        _shape(members) if is_whole or len(names) - 1 not in g else None
+        for g, members in zip(groups, samples, strict=True)
     ]
     census = Census(shard, [names[g[0]].key or "" for g in groups], shapes)
-    seconds = sum(seconds_of(sound.meta) for sound in outcomes if isinstance(sound, Sound))
+    seconds = sum(seconds_of(clip) for members in samples for clip in _clips(members))
     has_checksums = beside is not None and beside.index.checksums >= len(names)
     return _Verdict(census, seconds, has_checksums, problems)
 
@@ -186,10 +187,17 @@ def _can_be_regrouped(url: str, options: Options, naming: Naming) -> bool:
     return True
 
 
+def _clips(members: list[tuple[Name, _Outcome]]) -> list[AudioMetaData]:
+    """The sound of a video counts only where the sample has no other."""
+    sounds = [(name.field, sound.meta) for name, sound in members if isinstance(sound, Sound)]
+    others = [meta for field, meta in sounds if not has_video_extension(field)]
+    return others or [meta for _, meta in sounds]
+
+
 def _shape(members: list[tuple[Name, _Outcome]]) -> Shape | None:
     if any(isinstance(outcome, Problem) for _, outcome in members):
         return None
-    clips = [outcome.meta for _, outcome in members if isinstance(outcome, Sound)]
+    clips = _clips(members)
     return Shape(
         frozenset(name.field for name, outcome in members if outcome is None),
         tuple(sorted({clip.sample_rate for clip in clips})),

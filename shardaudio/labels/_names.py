@@ -10,8 +10,7 @@ from typing import NamedTuple
 from ..audio._probe import has_audio_extension
 
 _OTHER_EXTENSIONS = frozenset(
-    """amr avi json lab mkv mov mp4 npy npz pcm pt pth raw shn textgrid txt webm wv
-    """.split()  # noqa: SIM905
+    ("json", "lab", "npy", "npz", "pcm", "pt", "pth", "raw", "textgrid", "txt")
 )
 _SUB = re.compile(r"(.+)(-sub\d+)", re.DOTALL)
 

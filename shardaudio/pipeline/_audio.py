@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..audio._clip import Clip
-from ..audio._probe import has_audio_extension, open_clip
+from ..audio._probe import has_audio_extension, is_video, open_clip
 from ..audio._render import Rendering
 from ..audio._source import MemorySource
 from ._stems import current_stems
@@ -34,6 +34,8 @@ def torch_audio(key: str, data: bytes) -> tuple[torch.Tensor, int] | None:
 
 def _decode_member(rendering: Rendering, key: str, data: bytes) -> tuple[torch.Tensor, int] | None:
     if not has_audio_extension(key):
+        return None
+    if is_video(key, data) and current_stems().has_audio_besides_video():
         return None
     return decode_clip(rendering, open_clip(MemorySource(data), key))
 

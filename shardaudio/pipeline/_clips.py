@@ -12,7 +12,13 @@ import torch
 
 from ..archive._compression import gunzip
 from ..audio._clip import Clip, DecodedClip
-from ..audio._probe import has_audio_extension, looks_like_audio, open_clip
+from ..audio._probe import (
+    has_audio_extension,
+    has_video_extension,
+    is_video,
+    looks_like_audio,
+    open_clip,
+)
 from ..audio._source import MemorySource
 from ..errors import AudioError
 from ._faults import DecodingError, undecodable, unsuitable
@@ -38,16 +44,26 @@ def _is_named_as_audio(field: str) -> bool:
     return has_audio_extension(field.removesuffix(".gz"))
 
 
+def holds_video(field: str, value: Any) -> bool:
+    if isinstance(value, bytes):
+        return is_video(field, value)
+    return has_video_extension(field) and not (is_decoded(value) or isinstance(value, Segment))
+
+
 def clip_fields(sample: Mapping[str, Any]) -> list[str]:
-    members = held(sample).items()
-    return [
+    """A video counts, for its sound, only where the sample has no other audio."""
+    members = held(sample)
+    found = [
         name
-        for name, value in members
+        for name, value in members.items()
         if _is_named_as_audio(name)
         or (type(value) not in _NOT_DECODED and (is_decoded(value) or isinstance(value, Segment)))
-    ] or [
+    ]
+    if len(found) > 1:
+        return [name for name in found if not holds_video(name, members[name])] or found
+    return found or [
         name
-        for name, value in members
+        for name, value in members.items()
         if isinstance(value, bytes) and (name == "audio" or looks_like_audio(value))
     ]
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import webdataset
+from torch.torch_version import TorchVersion
 from webdataset import autodecode
 
 from .._limits import check_unpacked
@@ -18,6 +19,7 @@ from ..archive._text import decode_text, parse_json
 from ..errors import ShardError
 
 _STOCK = dict(autodecode.decoders)
+_SAFE_TORCH = "2.10"
 _NEEDS_PICKLE = (
     "it needs unpickling, which can run any code. If you trust the shard, pass allow_pickle=True "
     "to decode(); if not, leave the member out with select_files"
@@ -41,9 +43,15 @@ def refuse_pickle(data: object) -> Any:
 
 
 def torch_loads(data: bytes) -> Any:
-    """Load a `.pth` member with `weights_only`, which runs no code."""
+    """Load a `.pth` member with `weights_only`, which runs no code from torch 2.10 on."""
     if webdataset.utils.enforce_security:
         return autodecode.torch_loads(data)  # which refuses, in webdataset's words
+    if TorchVersion(torch.__version__) < _SAFE_TORCH:
+        raise PickleRefusedError(
+            f"torch {torch.__version__} has published flaws by which a .pth file runs code, even "
+            f"with weights_only. Upgrade to torch {_SAFE_TORCH} or, if you trust the shard, pass "
+            "allow_pickle=True to decode()"
+        )
     try:
         return torch.load(io.BytesIO(data), weights_only=True, map_location="cpu")
     except Exception as error:

@@ -16,7 +16,7 @@ from webdataset import autodecode
 
 from ..audio._clip import AudioMetaData
 from ..audio._render import Rendering, Window
-from ._clips import clip_fields, open_field
+from ._clips import clip_fields, holds_video, open_field
 from ._faults import DecodingError
 from ._segments import Segment, held
 
@@ -45,14 +45,17 @@ class Stems:
             self._drawn, self._metas = self._draw(), self._read_headers()
         return rendering.crop(meta, self._drawn, self._metas)
 
+    def has_audio_besides_video(self) -> bool:
+        members = self._members()
+        return any(not holds_video(field, members[field]) for field in clip_fields(members))
+
+    def _members(self) -> Mapping[str, Any]:
+        members, only = held(self._sample), self._only
+        return members if only is None else {f: v for f, v in members.items() if f in only}
+
     def _read_headers(self) -> list[AudioMetaData]:
-        members = held(self._sample)
-        fields = [
-            field
-            for field in clip_fields(members)
-            if isinstance(members[field], bytes | Segment)
-            and (self._only is None or field in self._only)
-        ]
+        members = self._members()
+        fields = [f for f in clip_fields(members) if isinstance(members[f], bytes | Segment)]
         if len(fields) < 2:
             return []
         metas = []
