@@ -21,6 +21,7 @@ from ._clip import (
     no_sound,
     truncated,
 )
+from ._importing import importing
 from ._opus import packet_samples
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 # What FFmpeg may find in data that we do not recognise. None of these refers to other files.
 _RARE_DEMUXERS = "adx,ast,dsf,dss,gsm,iff,ilbc,loas,mlp,mpc,mpc8,mxf,nut,oma,qcp,rm,shn,truehd,wtv"
-_STATE_EXACT_LENGTH = ("ape", "ast", "dsf", "nistsphere", "tak", "tta", "wv")
+_STATE_EXACT_LENGTH = ("ape", "ast", "dsf", "mxf", "nistsphere", "tak", "tta", "wv")
 _GUESS_LENGTH = ("aac", "ac3", "amr", "dts", "loas", "mpeg", "mpegts")
 # In a pause, AMR sends frames of at most this size, for which FFmpeg has no decoder.
 _AMR_PAUSE_BYTES = 7
@@ -56,7 +57,8 @@ class AvClip(Clip):
 
 
 def _decode(data: bytes, name: str, demuxer: str | None) -> tuple[Samples, AudioMetaData]:
-    import av
+    with importing:
+        import av
 
     try:
         with _open(data, demuxer) as container:
@@ -134,7 +136,9 @@ def _decoder_for(track: AudioCodecContext) -> AudioCodecContext:
 
     decoder: Any = track
     options = {"err_detect": "crccheck+bitstream+buffer+explode"}
-    if track.codec.canonical_name == "opus":  # libsndfile has libopus too, so samples agree.
+    # libsndfile has libopus too, so samples agree. But FFmpeg's wrapper of it reorders channels
+    # even in the mappings above 1, which name no loudspeakers.
+    if track.codec.canonical_name == "opus" and (track.extradata or b"")[18:19] <= b"\1":
         decoder = av.CodecContext.create("libopus", "r")
         decoder.extradata, decoder.layout = track.extradata, track.layout
         options["request_sample_fmt"] = "flt"

@@ -174,23 +174,24 @@ def _check_wavpack(data: bytes) -> bytes:
         raise truncated("WavPack", "it ends inside a block")
     if data.find(b"wvpk", offset) >= 0:
         raise damaged("WavPack", f"is damaged or two files joined: it breaks off at {offset:,}")
-    return data
+    return data[:offset]
 
 
 def _check_flv(data: bytes) -> bytes:
-    offset = int.from_bytes(data[5:9], "big") + 4
-    while offset < len(data):
+    offset, ends = int.from_bytes(data[5:9], "big") + 4, _ends(data)
+    while offset < len(data) and offset not in ends:
         offset += 15 + int.from_bytes(data[offset + 1 : offset + 4], "big")
     if offset > len(data):
         raise truncated("FLV", "it ends inside a tag")
-    return data
+    return data[:offset]
 
 
 def _check_transport_stream(data: bytes) -> bytes:
     has_time_codes = data[4:400:192] == b"GGG"  # as camcorders write it
-    if len(data) % (192 if has_time_codes else 188):
-        raise truncated("MPEG-TS", "it ends inside a packet")
-    return data
+    for end in _ends(data):
+        if end % (192 if has_time_codes else 188) == 0:
+            return data[:end]
+    raise truncated("MPEG-TS", "it ends inside a packet")
 
 
 def _check_program_stream(data: bytes) -> bytes:
@@ -244,9 +245,8 @@ def _check_stated_size(data: bytes) -> bytes:
     if data.startswith(b".snd"):
         stated = int.from_bytes(data[4:8], "big") + int.from_bytes(data[8:12], "big")
     elif data.startswith((b".SoX", b"XoS.")):
-        header, samples = struct.unpack_from(
-            "<IQ" if data.startswith(b".") else ">IQ", data.ljust(16), 4
-        )
+        order = "<" if data.startswith(b".") else ">"
+        header, samples = struct.unpack_from(order + "IQ", data.ljust(16), 4)
         stated = header + 4 * samples
     elif data.startswith(b"riff"):
         stated = int.from_bytes(data[16:24], "little")
@@ -254,19 +254,19 @@ def _check_stated_size(data: bytes) -> bytes:
         stated = 8 + int.from_bytes(data[4:8], "big" if data.startswith(b"FORM") else "little")
     if len(data) < stated < _PLACEHOLDER_SIZES:
         raise truncated("audio", f"it holds {len(data):,} of the {stated:,} bytes stated")
-    return data
+    return data[:stated] if stated in _ends(data) else data
 
 
 def check_caf(data: bytes) -> bytes:
-    offset = 8
-    while offset + 12 <= len(data):
+    offset, ends = 8, _ends(data)
+    while offset + 12 <= len(data) and offset not in ends:
         size = int.from_bytes(data[offset + 4 : offset + 12], "big", signed=True)
         if size < 0:  # up to the end
             return data
         offset += 12 + size
     if offset > len(data):
         raise truncated("CAF", "it is shorter than its header states")
-    return data
+    return data[:offset]
 
 
 def _without_tags(data: bytes) -> bytes:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import AudioError
 from ._clip import DecodedClip
+from ._importing import importing
 from ._ogg_pages import VORBIS_POSITIONS, read_pages
 from ._render import Rendering
 
@@ -181,9 +182,10 @@ def _encode_lossy(values: NDArray[np.float32], rate: int, format: str) -> Encode
 
 
 def _through_sndfile(frames: NDArray[Any], rate: int, container: str, subtype: str) -> bytes:
-    import soundfile
+    with importing:
+        import soundfile
 
-    from ._sndfile_io import open_in_memory
+        from ._sndfile_io import open_in_memory
 
     buffer = io.BytesIO()
     try:

@@ -30,6 +30,7 @@ from ._flac_format import (
     read_metadata,
 )
 from ._flac_native import Job, Progress
+from ._importing import importing
 from ._source import MemorySource, Source
 from ._tags import end_before_tags
 
@@ -53,7 +54,8 @@ def _with_step(format: Format, step: int) -> Format:
 def _decode_frames(name: str, job: Job, is_last_window: bool, may_skip: bool) -> Progress:
     if name != "soundfile":
         return _flac_native.decode_frames(name, job, is_last_window, may_skip)
-    from . import _flac_fallback  # Importing libsndfile takes a while.
+    with importing:
+        from . import _flac_fallback  # Importing libsndfile takes a while.
 
     return _flac_fallback.decode_frames(job, is_last_window)
 

@@ -11,6 +11,7 @@ from ._clip import Clip, check_format, damaged, truncated
 from ._containers import ADTS, HEAD_BYTES, find_container, is_sound_alone
 from ._flac import FlacClip
 from ._flac_format import Format, parse_frame_header
+from ._importing import importing
 from ._source import Source, Tail
 from ._tags import skip_id3v2
 from ._wav import WAV_MAGICS, open_wav
@@ -87,7 +88,8 @@ def _open(source: Source, hint: str | None) -> Clip:
 
 def _open_whole(data: bytes, start: int, hint: str) -> Clip:
     """The formats whose framing is checked from end to end. Importing libsndfile takes a while."""
-    from . import _mp3, _ogg, _sndfile, _sphere
+    with importing:
+        from . import _mp3, _ogg, _sndfile, _sphere
 
     if data.startswith(b"OggS"):
         return _ogg.open_ogg(data)

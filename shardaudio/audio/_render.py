@@ -13,6 +13,7 @@ from .._limits import UPSAMPLING
 from ..errors import AudioError
 from ._clip import AudioMetaData, Clip, Samples, check_decoded
 from ._flac import read_together
+from ._importing import importing
 
 # glibc gives freed blocks back to the system, so that the next clip pays a page fault for every
 # 4 KB, until it has once seen a larger block freed. This one is never touched.
@@ -156,7 +157,8 @@ class Rendering:
         if len(out) < len(samples):
             samples = samples.mean(axis=0, keepdims=True)
         if spare and window.count:  # On Python 3.10, soxr refuses a lone frame of two channels.
-            import soxr
+            with importing:
+                import soxr
 
             samples = soxr.resample(samples.T, meta.sample_rate, rate, "HQ").T
         out[:] = samples[:, : window.length]

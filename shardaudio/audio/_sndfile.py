@@ -29,6 +29,7 @@ _LEAD_IN_SECONDS = 3  # A codec settles within this after a seek.
 _LAST_PAGE_FRAMES = 1 << 20  # The most in an Ogg page. libsndfile seeks wrongly in the last.
 _SEEK_FROM_SECONDS = 30
 _UNKNOWN_LENGTH = (1 << 63) - 1
+_WAVE64_ID = b"\xf3\xac\xd3\x11"  # It follows the name of each chunk.
 
 # A subtype's encoding and bits. In these, every frame stands alone, and seeking is exact.
 _PLAIN = {
@@ -71,14 +72,13 @@ class SndfileClip(Clip):
         self, data: bytes, num_frames: int | None = None, is_length_exact: bool = False
     ) -> None:
         """For MPEG, libsndfile's length is an estimate, unless the caller knows better."""
-        self._data = data = _fill_in_sizes(_drop_repeated_headers(data))
+        self._data = data = _end_with_audio(_fill_in_sizes(_drop_repeated_headers(data)))
         try:
             with open_in_memory(io.BytesIO(data)) as file:
                 self._name, self._is_plain = file.format, file.subtype in _PLAIN
                 self._can_seek = file.subtype in ("MPEG_LAYER_III", "VORBIS", "OPUS")
                 check_format(file.samplerate, file.channels)
-                if file.subtype.startswith("ALAC") and file.channels > 2:
-                    raise RefusedError("libsndfile keeps ALAC's own order of channels.")
+                _check_is_read_rightly(file, data)
                 self._check_log(file.extra_info)
                 if num_frames is None:
                     num_frames = self._length(file, is_length_exact)
@@ -137,7 +137,7 @@ class SndfileClip(Clip):
                     file.seek(first)
                 for _ in read_blocks(file, start - first):
                     pass
-                if out.T.flags.c_contiguous:  # mono, which needs no copy to separate channels
+                if len(out) == 1:  # Mono needs no copy to separate channels.
                     done = len(file.read(out=out.T))
                 else:
                     for block in read_blocks(file, out.shape[1]):
@@ -153,6 +153,27 @@ class SndfileClip(Clip):
             )
         if self.meta.encoding == "PCM_F":
             check_finite(out)
+
+
+def _check_is_read_rightly(file: MemoryFile, data: bytes) -> None:
+    """What is refused here goes to FFmpeg."""
+    if file.subtype.startswith("ALAC") and file.channels > 2:
+        raise RefusedError("libsndfile keeps ALAC's own order of channels.")
+    if file.format == "W64":
+        fmt = data[(at := data.find(b"fmt " + _WAVE64_ID) + 24) : at + 26]
+        if fmt.startswith(b"\xfe\xff") and not fmt.endswith(b"\1\0"):
+            raise RefusedError("libsndfile takes all extensible Wave64 for integers.")
+        if file.subtype == "GSM610":
+            raise RefusedError("libsndfile decodes the padding after GSM as one more block.")
+
+
+def _end_with_audio(data: bytes) -> bytes:
+    """libsndfile takes the chunks and tags that follow Wave64's audio for samples."""
+    if data.startswith(b"riff") and (at := data.find(b"data" + _WAVE64_ID)) > 24:
+        size = int.from_bytes(data[at + 16 : at + 24], "little")
+        if 24 < size < len(data) - at:
+            return data[:16] + (at + size).to_bytes(8, "little") + data[24 : at + size]
+    return data
 
 
 def _drop_repeated_headers(data: bytes) -> bytes:
@@ -174,7 +195,7 @@ def _fill_in_sizes(data: bytes) -> bytes:
     if data.startswith(b"caff") and (at := data.find(b"data" + b"\xff" * 8, 0, 1 << 16)) > 0:
         return data[: at + 4] + (len(data) - at - 12).to_bytes(8, "big") + data[at + 12 :]
     is_piped_wave64 = data.startswith(b"riff") and data[16:24] == b"\xff" * 8
-    if is_piped_wave64 and (at := data.find(b"data\xf3\xac\xd3\x11", 0, 1 << 16)) > 24:
+    if is_piped_wave64 and (at := data.find(b"data" + _WAVE64_ID, 0, 1 << 16)) > 24:
         whole, chunk = (size.to_bytes(8, "little") for size in (len(data), len(data) - at))
         return data[:16] + whole + data[24 : at + 16] + chunk + data[at + 24 :]
     return data

@@ -17,6 +17,7 @@ from .._limits import MOST_CHUNKS
 from ..errors import AudioError
 from ._av import AvClip
 from ._clip import AudioMetaData, Clip, Samples, check_finite, damaged, truncated
+from ._importing import importing
 from ._source import MemorySource, Source
 
 try:
@@ -71,7 +72,10 @@ def open_wav(source: Source) -> Clip:
     if encoding is None:
         return _open_coded(source, layout, tag)
     if bits == 24 and width == 4:
-        source, layout = _align_24_bits(source, layout), layout._replace(offset=0)
+        data = source.read(layout.offset, layout.size)
+        if _holds_scaled_floats(data, layout.order):
+            return AvClip(source.read(0, layout.offset) + data, "WAV", "wav")
+        source, layout = _align_24_bits(data, layout.order), layout._replace(offset=0)
     frames, partial = divmod(layout.size, width * channels)
     if partial and layout.is_streamed and not (partial == 1 and layout.size % 2 == 0):  # a pad byte
         raise truncated("WAV", "it ends in the middle of a frame")
@@ -162,10 +166,16 @@ def _data_size(source: Source, offset: int, stated: int, order: str) -> tuple[in
     return stated, False
 
 
-def _align_24_bits(source: Source, layout: _Layout) -> Source:
+def _holds_scaled_floats(data: bytes, order: str) -> bool:
+    """Cool Edit's "24.0" format. Small negative integers, read as floats, are huge or NaN."""
+    floats = np.frombuffer(data, order + "f4", len(data) // 4)
+    with np.errstate(invalid="ignore"):
+        return bool(2**8 < np.abs(floats).max(initial=0) <= 2**24)
+
+
+def _align_24_bits(data: bytes, order: str) -> Source:
     """The samples, each at the top of its 4 bytes. Only the spare byte shows where they stand."""
-    data = source.read(layout.offset, layout.size)
-    words = np.frombuffer(data, layout.order + "i4", len(data) // 4)
+    words = np.frombuffer(data, order + "i4", len(data) // 4)
     if not (words & 0xFF).any():
         return MemorySource(data)
     shifted = words << 8
@@ -178,8 +188,9 @@ def _align_24_bits(source: Source, layout: _Layout) -> Source:
 
 
 def _open_coded(source: Source, layout: _Layout, tag: int) -> Clip:
-    from ._mp3 import open_mp3
-    from ._sndfile import RefusedError, SndfileClip
+    with importing:
+        from ._mp3 import open_mp3
+        from ._sndfile import RefusedError, SndfileClip
 
     if tag == _MP3 and (clip := open_mp3(source.read(layout.offset, layout.size), 0, True)):
         return clip
@@ -197,7 +208,8 @@ def _open_coded(source: Source, layout: _Layout, tag: int) -> Clip:
 
 @functools.cache
 def _companding_table(encoding: str) -> Samples:
-    from ._sndfile_io import open_in_memory
+    with importing:
+        from ._sndfile_io import open_in_memory
 
     codes = io.BytesIO(bytes(range(256)))
     with open_in_memory(codes, "r", 8000, 1, encoding, None, "RAW") as file:

@@ -5,7 +5,6 @@ import gc
 import io
 import itertools
 import random
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -144,15 +143,15 @@ def test_damage_to_ogg_pages_is_an_error(extension):
         (data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :], "CRC"),
         (b"".join(pages[:3] + pages[4:]), "missing"),
         (b"".join(pages[:-1]), "truncated"),
-        (data * 2, "chain"),
+        (data + encode(signal(900, 2), extension), "chain"),
     ]:
         with pytest.raises(sa.AudioError, match=cause):
             sa.load(damaged)
 
 
-def test_shorten_in_sphere_is_named():
+def test_sphere_that_only_claims_shorten_is_an_error():
     data = FILES["sph"].replace(b"-s3 pcm", b"-s26 pcm,embedded-shorten-v2.00")
-    with pytest.raises(sa.AudioError, match="sph2pipe"):
+    with pytest.raises(sa.AudioError, match="shorten"):
         sa.load(data)
 
 
@@ -170,7 +169,7 @@ def test_a_tag_that_is_not_utf_8_is_no_damage(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["+faststart", "0"])
-def test_m4a_goes_through_pyav(layout, tmp_path, monkeypatch):
+def test_m4a_goes_through_pyav(layout, tmp_path):
     program("ffmpeg", "-i", "-", "-movflags", layout, tmp_path / "a.m4a", data=FILES["wav"])
     data = (tmp_path / "a.m4a").read_bytes()
     audio = sa.load(data)[0]
@@ -179,9 +178,6 @@ def test_m4a_goes_through_pyav(layout, tmp_path, monkeypatch):
     for size in range(50, len(data), 499):
         with pytest.raises(sa.AudioError, match="truncated"):
             sa.load(data[:size])
-    monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(sa.AudioError, match="pip install av"):
-        sa.load(data)
 
 
 def test_flac_frames_without_a_header_are_not_taken_for_aac():
