@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from support.outside import SHARED, shared
-from support.shards import keys_of
+from support.shards import Collect, keys_of, tar_bytes, write
 
 import shardaudio as sa
 
@@ -43,6 +43,32 @@ def test_audio_case(case, backend):
         assert audio.shape[1] == case["frames"]
     else:
         assert audio.shape[1] >= case["min_seconds"] * rate
+
+
+@pytest.mark.parametrize("case", cases("recordings"))
+def test_recording_case(case, tmp_path):
+    folder, name = shared("cases/recordings"), case["file"]
+    member = f"a.{name.rpartition('.')[2]}"
+    shard = write(tmp_path / "x.tar", tar_bytes([(member, (folder / name).read_bytes())]))
+    expected, rate = sa.load(folder / case.get("like", "source.wav"))
+    errors = Collect()
+    batches = list(sa.WebDataset(shard).audio_batches(1, sample_rate=rate, handler=errors))
+    if "error" in case or (errors and "or_error" in case):
+        assert not batches
+        assert [member in str(error) for error in errors] == [True]
+        return
+    audio = batches[0]["audio"][0]
+    if "min_seconds" in case:
+        assert audio.shape[1] >= case["min_seconds"] * rate
+        return
+    assert abs(audio.shape[1] - expected.shape[1]) <= case.get("slack", 20)
+    frames = min(audio.shape[1], expected.shape[1]) - 2
+    likeness = [
+        torch.cosine_similarity(audio[:, start : start + frames], expected[:, 1 : 1 + frames])
+        for start in range(3)
+    ]
+    assert likeness[1].min() > 0.9
+    assert likeness[1].sum() == max(each.sum() for each in likeness)
 
 
 @pytest.mark.parametrize("case", cases("shards"))

@@ -66,6 +66,15 @@ def test_info_needs_no_torch():
     assert python("-c", code, ROOT / "shards/train-000.tar").stdout == "16000 False\n"
 
 
+def test_pyav_is_imported_only_for_a_format_that_needs_it():
+    code = (
+        "import sys, shardaudio as sa\n"
+        "next(iter(sa.WebDataset(sys.argv[1]).audio_batches(2)))\n"
+        "print('av' in sys.modules)"
+    )
+    assert python("-c", code, ROOT / "shards/train-000.tar").stdout == "False\n"
+
+
 def test_the_example_reads_the_demo_shards():
     output = python(ROOT / "examples/read_shards.py").stdout
     assert "32 clips" in output

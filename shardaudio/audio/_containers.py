@@ -32,6 +32,7 @@ _AC3_KILOBITS = (
     *(32, 40, 48, 56, 64, 80, 96, 112, 128, 160),
     *(192, 224, 256, 320, 384, 448, 512, 576, 640),
 )
+_PACK_CODE, _LEAST_PACK_BYTES = 0xBA, 12  # MPEG-PS. Higher codes start a packet.
 _PLACEHOLDER_SIZES = 0x7F000000
 
 
@@ -198,8 +199,10 @@ def _check_program_stream(data: bytes) -> bytes:
     offset = 0
     while (offset := data.find(b"\0\0\1", offset)) >= 0:
         header = data[offset : offset + 6].ljust(6, b"\0")
-        is_packet = header[3] > 0xBA  # Lower codes start a pack, or end the file.
-        offset += 6 + int.from_bytes(header[4:], "big") if is_packet else 4
+        if header[3] > _PACK_CODE:
+            offset += 6 + int.from_bytes(header[4:], "big")
+        else:
+            offset += _LEAST_PACK_BYTES if header[3] == _PACK_CODE else 4
         if offset > len(data):
             raise truncated("MPEG-PS", "it ends inside a packet")
     return data

@@ -85,7 +85,7 @@ def _starts_run(data: bytes, offset: int, free_bytes: int) -> bool:
             return False
         formats.add(header.format)
         offset += header.size
-        if offset == len(data):
+        if offset == len(data) or (free_bytes and offset + 4 > len(data)):  # The latter is cut.
             break
     return len(formats) == 1
 

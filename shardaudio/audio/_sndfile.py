@@ -56,6 +56,11 @@ class RefusedError(AudioError):
     """libsndfile does not open it. Its reason is only for show: any thread may overwrite that."""
 
 
+def gsm_frames(size: int) -> int:
+    """libsndfile decodes the padding after the last block of 65 bytes as one more block."""
+    return max(size, 0) // 65 * 320
+
+
 def read_blocks(file: MemoryFile, count: int) -> Iterator[Samples]:
     """Up to `count` frames, as [channels, frames] blocks that share one buffer."""
     buffer = np.empty((min(count, _BLOCK_FRAMES), file.channels), np.float32)
@@ -101,6 +106,8 @@ class SndfileClip(Clip):
 
     def _length(self, file: MemoryFile, is_exact: bool) -> int:
         stated: int = file.frames
+        if (file.format, file.subtype) == ("W64", "GSM610"):
+            return min(stated, gsm_frames(_wave64_audio_bytes(self._data)))
         is_estimate = not is_exact and file.subtype.startswith("MPEG")
         if not is_estimate and stated * file.channels <= len(self._data) * TRUSTED_SAMPLES_PER_BYTE:
             return stated
@@ -160,19 +167,28 @@ def _check_is_read_rightly(file: MemoryFile, data: bytes) -> None:
     if file.subtype.startswith("ALAC") and file.channels > 2:
         raise RefusedError("libsndfile keeps ALAC's own order of channels.")
     if file.format == "W64":
-        fmt = data[(at := data.find(b"fmt " + _WAVE64_ID) + 24) : at + 26]
+        fmt = _wave64_format(data)
         if fmt.startswith(b"\xfe\xff") and not fmt.endswith(b"\1\0"):
             raise RefusedError("libsndfile takes all extensible Wave64 for integers.")
-        if file.subtype == "GSM610":
-            raise RefusedError("libsndfile decodes the padding after GSM as one more block.")
+
+
+def _wave64_format(data: bytes) -> bytes:
+    """WAV's fields, up to the tag that an extensible format holds."""
+    at = data.find(b"fmt " + _WAVE64_ID) + 24
+    return data[at : at + 26]
+
+
+def _wave64_audio_bytes(data: bytes) -> int:
+    at = data.find(b"data" + _WAVE64_ID)
+    return int.from_bytes(data[at + 16 : at + 24], "little") - 24
 
 
 def _end_with_audio(data: bytes) -> bytes:
     """libsndfile takes the chunks and tags that follow Wave64's audio for samples."""
     if data.startswith(b"riff") and (at := data.find(b"data" + _WAVE64_ID)) > 24:
-        size = int.from_bytes(data[at + 16 : at + 24], "little")
-        if 24 < size < len(data) - at:
-            return data[:16] + (at + size).to_bytes(8, "little") + data[24 : at + size]
+        end = at + 24 + _wave64_audio_bytes(data)
+        if at + 24 < end < len(data):
+            return data[:16] + end.to_bytes(8, "little") + data[24:end]
     return data
 
 

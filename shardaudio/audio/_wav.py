@@ -41,7 +41,6 @@ _ENCODINGS = {
 _CHUNK_ID = re.compile(rb"[A-Za-z_][\w ]{3}")
 _PLAIN_HEADER = re.compile(rb"RIFF....WAVEfmt \x10\0\0\0(.{16})data(....)", re.DOTALL)
 _PLAIN_BYTES = 44
-_GSM_BLOCK_BYTES, _GSM_BLOCK_FRAMES = 65, 320
 _BLOCK_BYTES = 8 << 20
 _OWN_ORDER = "<" if sys.byteorder == "little" else ">"
 _SOX_HINT = " (if SoX wrote it to a pipe with an estimated size, sox --ignore-length mends it)"
@@ -176,10 +175,11 @@ def _holds_scaled_floats(data: bytes, order: str) -> bool:
 def _align_24_bits(data: bytes, order: str) -> Source:
     """The samples, each at the top of its 4 bytes. Only the spare byte shows where they stand."""
     words = np.frombuffer(data, order + "i4", len(data) // 4)
-    if not (words & 0xFF).any():
+    is_top_empty = not (words >> 24).any()
+    if not (words & 0xFF).any() and not (is_top_empty and (words >> 23).any()):
         return MemorySource(data)
     shifted = words << 8
-    if not (words >> 24).any() or np.array_equal(shifted >> 8, words):  # as ALSA records them
+    if is_top_empty or np.array_equal(shifted >> 8, words):  # as ALSA records them
         return MemorySource(shifted.astype(words.dtype).tobytes())
     raise AudioError(
         "the WAV header states 24-bit samples in 4 bytes each, but the data has no spare byte. "
@@ -190,7 +190,7 @@ def _align_24_bits(data: bytes, order: str) -> Source:
 def _open_coded(source: Source, layout: _Layout, tag: int) -> Clip:
     with importing:
         from ._mp3 import open_mp3
-        from ._sndfile import RefusedError, SndfileClip
+        from ._sndfile import RefusedError, SndfileClip, gsm_frames
 
     if tag == _MP3 and (clip := open_mp3(source.read(layout.offset, layout.size), 0, True)):
         return clip
@@ -198,10 +198,8 @@ def _open_coded(source: Source, layout: _Layout, tag: int) -> Clip:
     if layout.is_streamed:
         size = struct.pack(layout.order + "I", min(layout.size, 0xFFFFFFFF))
         data = data[: layout.offset - 4] + size + data[layout.offset :]
-    # libsndfile decodes the pad byte after an odd number of GSM blocks as one more.
-    frames = layout.size // _GSM_BLOCK_BYTES * _GSM_BLOCK_FRAMES if tag == _GSM else None
     try:
-        return SndfileClip(data, frames)
+        return SndfileClip(data, gsm_frames(layout.size) if tag == _GSM else None)
     except RefusedError:
         return AvClip(data, "WAV", "wav")
 

@@ -3,6 +3,7 @@ import struct
 import numpy as np
 import pytest
 import soundfile
+from support.ffmpeg import check_like_ffmpeg, recording
 from support.outside import program, shared_files
 from support.sounds import ID3V1, encode, reference, signal
 
@@ -94,3 +95,43 @@ def test_an_odd_chunk_is_passed_with_or_without_its_pad_byte(chunk):
 def test_a_header_that_would_lose_audio_is_an_error(data, cause):
     with pytest.raises(sa.AudioError, match=cause):
         sa.load(data)
+
+
+def as_24_bits_in_4_bytes(samples):
+    """`samples` are the bytes of two channels."""
+    fmt = struct.pack("<IHHIIHH", 16, 1, 2, 16000, 128000, 8, 24)
+    body = b"WAVEfmt " + fmt + b"data" + struct.pack("<I", len(samples)) + samples
+    return b"RIFF" + struct.pack("<I", len(body)) + body
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        pytest.param(lambda values: values << 8, id="at the top"),
+        pytest.param(lambda values: values, id="at the bottom, with the sign"),
+        pytest.param(lambda values: values & 0xFFFFFF, id="at the bottom"),
+        pytest.param(lambda values: values.astype("<f4"), id="as Cool Edit's floats"),
+    ],
+)
+def test_24_bits_in_4_bytes_are_found_where_they_stand(store):
+    values = (SAMPLES * 2**23).astype("<i4") + np.arange(3000, dtype="<i4") % 256
+    data = as_24_bits_in_4_bytes(store(values.T).tobytes())
+    assert np.array_equal(sa.load(data)[0], values / 2**23)
+    assert np.array_equal(sa.load(data, 70, 9)[0], values[:, 70:79] / 2**23)
+
+
+def test_packed_24_bits_under_a_block_align_of_4_are_an_error():
+    packed = encode(SAMPLES, "wav", subtype="PCM_24")[-SAMPLES.size * 3 :]
+    with pytest.raises(sa.AudioError, match="block align"):
+        sa.load(as_24_bits_in_4_bytes(packed))
+
+
+@pytest.mark.parametrize("blocks", [1, 6, 7])
+def test_gsm_ends_with_its_last_block(blocks):
+    source = signal(320 * blocks)
+    for data in (
+        recording("wav -c:a libgsm_ms -ar 8000", 1, 6 * 320 * blocks),
+        encode(source, "wav", 8000, "GSM610"),
+    ):
+        assert sa.info(data).num_frames == 320 * blocks
+        check_like_ffmpeg(data)

@@ -79,6 +79,23 @@ def test_pickles_are_opt_in(extension, tmp_path):
     assert mark.exists()
 
 
+@pytest.mark.parametrize("version", ["2.5.1", "2.9.1+cu128", "2.10.0a0+git1234"])
+def test_pth_needs_trust_where_weights_only_has_known_flaws(version, tmp_path, monkeypatch):
+    data = saved(lambda file: torch.save(torch.ones(2), file))
+    samples = dataset(tmp_path, [*clip_members("a", 99), ("a.pth", data)])
+    monkeypatch.setattr(torch, "__version__", "2.10.0+cpu")
+    assert next(iter(samples.decode()))["pth"].tolist() == [1, 1]
+    monkeypatch.setattr(torch, "__version__", version)
+    for refusing in (samples.decode(), samples.audio_batches(1)):
+        with pytest.raises(sa.DecodingError, match=r"a\.pth.*Upgrade to torch 2\.10.*allow_pickle"):
+            list(refusing)
+    with pytest.raises(sa.DecodingError, match="Upgrade"):
+        sa.Shards(tmp_path / "x.tar", decode="audio")[0]
+    with pytest.raises(ValueError, match="Upgrade"):
+        sa.torch_loads(data)
+    assert next(iter(samples.decode(allow_pickle=True)))["pth"].tolist() == [1, 1]
+
+
 def test_xdecode_does_not_unpickle_unasked(tmp_path):
     samples = dataset(tmp_path, [("a.pyd", pickle.dumps([1]))])
     with pytest.raises(ValueError, match="allow_pickle"):
