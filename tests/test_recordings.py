@@ -1,5 +1,7 @@
 """A format that `load` reads is read on every path, and its damage is noticed on each."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -85,6 +87,26 @@ def test_junk_and_cuts_go_to_the_handler_and_fail_verify(clip, tmp_path):
     assert np.isnan(sa.Shards(shard).durations).tolist() == [True, False, True]
     failed = [member for _, member in findings(report("verify", shard, status=1))]
     assert failed == [f"cut.{extension}", f"junk.{extension}"]
+
+
+def test_a_segment_is_a_slice(clip, tmp_path):
+    extension, data = clip
+    audio, rate = sa.load(data)
+    row = {"audio_filepath": f"a.{extension}", "offset": 0.25, "duration": 0.5, "text": "words"}
+    labels = write(tmp_path / "labels.jsonl", json.dumps(row).encode())
+    samples = sa.WebDataset(shard_of(tmp_path, [(f"a.{extension}", data)])).join(labels)
+    (batch,) = samples.audio_batches(1)
+    (sample,) = samples.decode("audio")
+    for segment in (batch["audio"][0], sample[extension][0]):
+        assert torch.equal(segment, audio[:, rate // 4 : 3 * rate // 4])
+
+
+def test_a_lone_video_can_stay_bytes(tmp_path):
+    shard = shard_of(tmp_path, [("a.mp4", recording(f"{VIDEO} -an")), ("a.txt", b"words")])
+    with pytest.raises(sa.DecodingError, match="no audio track"):
+        list(sa.WebDataset(shard).decode("audio"))
+    (sample,) = sa.WebDataset(shard).decode("audio", only=["txt"])
+    assert (sample["mp4"], sample["txt"]) == (recording(f"{VIDEO} -an"), "words")
 
 
 @pytest.mark.parametrize("kind", [VIDEO, f"{VIDEO} -an"])
