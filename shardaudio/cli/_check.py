@@ -99,6 +99,8 @@ def _check_clip(clip: Clip, data: bytes) -> Sound:
 
 def _stated_md5(data: bytes) -> bytes | None:
     is_ogg = data.startswith(b"OggS") and b"\x7fFLAC" in data[:64]
+    if is_ogg and data.count(b"\x7fFLAC") > 1:  # a chain, whose first MD5 is of one link
+        return None
     start = data.find(b"fLaC") if is_ogg else skip_id3v2(MemorySource(data), 0)
     md5 = data[start + 26 : start + 42]
     return md5 if data.startswith(b"fLaC", start) and any(md5) else None

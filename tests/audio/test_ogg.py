@@ -1,4 +1,4 @@
-"""Ogg as recorders and editors leave it. Pages are edited here without the package's own code."""
+"""Ogg as recorders and editors leave it."""
 
 import itertools
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.ffmpeg import check_like_ffmpeg, convert, recording
+from support.ogg import edited, pages_of
 from support.sounds import ID3V1, encode, id3v2, signal
 
 import shardaudio as sa
@@ -19,21 +20,6 @@ CODECS = {
     "speex": f"spx -ar 16000 {SHORT_PAGES}",
 }
 ENDS = 4
-
-
-def pages_of(data):
-    return [b"OggS" + page for page in data.split(b"OggS")[1:]]
-
-
-def edited(page, at, value):
-    page = bytearray(page)
-    page[at : at + len(value)], page[22:26], crc = value, bytes(4), 0
-    for byte in page:
-        crc ^= byte << 24
-        for _ in range(8):
-            crc = (crc << 1) ^ (0x104C11DB7 if crc >> 31 else 0)
-    page[22:26] = crc.to_bytes(4, "little")
-    return bytes(page)
 
 
 def with_positions_moved(data, shift):

@@ -8,6 +8,7 @@ import pytest
 import soxr
 import webdataset
 from support.command import clip, files_in, findings, flip, make_files, members_in, report, run
+from support.ffmpeg import recording
 from support.outside import ROOT, program
 from support.server import Server
 from support.shards import tar_bytes, write, zip_bytes
@@ -160,15 +161,15 @@ def test_audio_whose_name_starts_with_a_dot_is_packed(words, tmp_path, out):
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        ("talk.MP4", b""),
-        ("call.amr", b"#!AMR\n"),
+        ("talk.VOX", b""),
+        ("call.rec", b"#!AMR\n"),
         ("a.wav.gz", gzip.compress(clip(), mtime=0)),
         ("a.bak", b"\0\0\0\x18ftypisom"),
         ("a.dat", b"\x1aE\xdf\xa3"),
         ("a.wv1", clip(extension="sph")),
         ("no extension", clip()),
         (".wav", clip()),
-        (".hidden/a.webm", b""),
+        (".hidden/a.pcm", b""),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -186,10 +187,12 @@ def test_audio_that_readers_would_not_decode_stops_it(name, data, tmp_path, out)
     assert names_in(out) == ["z.wav"]
 
 
-def test_a_video_is_packed_beside_its_clip_or_under_all(tmp_path, out):
-    source = make_files(tmp_path / "in", {"a.mp4": b"1", "a.wav": clip(), "b.mp4": b"2"})
-    assert not pack(source, out, "--all")["problems"]
-    assert names_in(out) == ["a.mp4", "a.wav", "b.mp4"]
+def test_a_video_is_converted_only_where_it_is_the_clip(tmp_path, out):
+    source = make_files(
+        tmp_path / "in", {"a.mp4": b"1", "a.wav": clip(), "b.mp4": recording("mp4")}
+    )
+    assert not pack(source, out, "--format", "flac")["problems"]
+    assert sorted(names_in(out)) == ["a.flac", "a.mp4", "b.flac"]
 
 
 @pytest.mark.parametrize("name", ["d/...Name.wav", "__x__/a.wav", "noextension"])

@@ -5,11 +5,10 @@ import os
 import numpy as np
 import pytest
 from support.command import clip, findings, flip, report, run
+from support.ogg import edited, pages_of
 from support.outside import ROOT, program, shared_files
 from support.shards import tar_bytes, write, zip_bytes
 from support.sounds import encode, id3v2, signal
-
-from shardaudio.audio._encode import _with_serial
 
 
 def samples(count, prefix="k"):
@@ -80,9 +79,9 @@ def test_flacs_md5_is_checked_by_each_backend_and_in_ogg(backend, tmp_path):
     data = encode(signal(5000, 2) * 0.9, "flac", subtype="PCM_24")
     program("flac", "--ogg", "-o", tmp_path / "a.oga", write(tmp_path / "a.flac", data))
     ogg = (tmp_path / "a.oga").read_bytes()
-    wrong = _with_serial(with_wrong_md5(ogg), 1)  # which mends the pages' CRCs
+    wrong = b"".join(map(edited, pages_of(with_wrong_md5(ogg))))
     members = [("a.flac", data), ("b.flac", with_wrong_md5(data)), ("c.oga", ogg), ("d.oga", wrong)]
-    result = verify(tmp_path, members)
+    result = verify(tmp_path, [*members, ("chain.oga", ogg * 2)])
     assert findings(result) == [("audio", "b.flac"), ("audio", "d.oga")]
     assert all("MD5" in problem["message"] for problem in result["problems"])
 
