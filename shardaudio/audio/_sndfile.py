@@ -11,15 +11,25 @@ import soundfile
 
 from .._limits import TRUSTED_SAMPLES_PER_BYTE
 from ..errors import AudioError
-from ._clip import AudioMetaData, Clip, Samples, check_decoded, check_format, damaged, truncated
+from ._clip import (
+    AudioMetaData,
+    Clip,
+    Samples,
+    check_decoded,
+    check_finite,
+    check_format,
+    damaged,
+    truncated,
+)
+from ._containers import check_caf
 from ._sndfile_io import MemoryFile, open_in_memory
 
 _BLOCK_FRAMES = 1 << 16
-_UNRECOGNISED_FORMAT = 1
 _LEAD_IN_SECONDS = 3  # A codec settles within this after a seek.
 _LAST_PAGE_FRAMES = 1 << 20  # The most in an Ogg page. libsndfile seeks wrongly in the last.
 _SEEK_FROM_SECONDS = 30
 _UNKNOWN_LENGTH = (1 << 63) - 1
+_WAVE64_ID = b"\xf3\xac\xd3\x11"  # It follows the name of each chunk.
 
 # A subtype's encoding and bits. In these, every frame stands alone, and seeking is exact.
 _PLAIN = {
@@ -42,8 +52,13 @@ _SIZE_IN_LOG = re.compile(
 _PLACEHOLDER_SIZES = 0x7F000000
 
 
-class UnknownFormatError(AudioError):
-    pass
+class RefusedError(AudioError):
+    """libsndfile does not open it. Its reason is only for show: any thread may overwrite that."""
+
+
+def gsm_frames(size: int) -> int:
+    """libsndfile decodes the padding after the last block of 65 bytes as one more block."""
+    return max(size, 0) // 65 * 320
 
 
 def read_blocks(file: MemoryFile, count: int) -> Iterator[Samples]:
@@ -55,16 +70,20 @@ def read_blocks(file: MemoryFile, count: int) -> Iterator[Samples]:
 
 
 class SndfileClip(Clip):
+    channel_order: list[int] | None = None
+    """Where the file stores each channel, if not in WAV's order."""
+
     def __init__(
         self, data: bytes, num_frames: int | None = None, is_length_exact: bool = False
     ) -> None:
         """For MPEG, libsndfile's length is an estimate, unless the caller knows better."""
-        self._data = data = _fill_in_sizes(_drop_repeated_headers(data))
+        self._data = data = _end_with_audio(_fill_in_sizes(_drop_repeated_headers(data)))
         try:
             with open_in_memory(io.BytesIO(data)) as file:
                 self._name, self._is_plain = file.format, file.subtype in _PLAIN
                 self._can_seek = file.subtype in ("MPEG_LAYER_III", "VORBIS", "OPUS")
                 check_format(file.samplerate, file.channels)
+                _check_is_read_rightly(file, data)
                 self._check_log(file.extra_info)
                 if num_frames is None:
                     num_frames = self._length(file, is_length_exact)
@@ -74,19 +93,21 @@ class SndfileClip(Clip):
                     file.samplerate, num_frames, file.channels, bits, encoding
                 )
         except soundfile.LibsndfileError as error:
-            if error.code == _UNRECOGNISED_FORMAT:
-                raise UnknownFormatError(_refusal(error)) from None
-            raise AudioError(_refusal(error)) from None
+            raise RefusedError(_refusal(error)) from None
 
     def _check_log(self, log: str) -> None:
         for stated, held in _SIZE_IN_LOG.findall(log):
             if int(held) < int(stated) < _PLACEHOLDER_SIZES:
                 raise truncated(self._name, f"it holds {int(held):,} of {int(stated):,} bytes")
-        if "truncated file" in log or (self._name == "CAF" and _is_cut_caf(self._data)):
+        if self._name == "CAF":
+            check_caf(self._data)
+        if "truncated file" in log:
             raise truncated(self._name, "it is shorter than its header states")
 
     def _length(self, file: MemoryFile, is_exact: bool) -> int:
         stated: int = file.frames
+        if (file.format, file.subtype) == ("W64", "GSM610"):
+            return min(stated, gsm_frames(_wave64_audio_bytes(self._data)))
         is_estimate = not is_exact and file.subtype.startswith("MPEG")
         if not is_estimate and stated * file.channels <= len(self._data) * TRUSTED_SAMPLES_PER_BYTE:
             return stated
@@ -123,11 +144,12 @@ class SndfileClip(Clip):
                     file.seek(first)
                 for _ in read_blocks(file, start - first):
                     pass
-                if out.T.flags.c_contiguous:  # mono, which needs no copy to separate channels
+                if len(out) == 1:  # Mono needs no copy to separate channels.
                     done = len(file.read(out=out.T))
                 else:
                     for block in read_blocks(file, out.shape[1]):
-                        out[:, done : done + block.shape[1]] = block
+                        ordered = block[self.channel_order] if self.channel_order else block
+                        out[:, done : done + block.shape[1]] = ordered
                         done += block.shape[1]
         except soundfile.LibsndfileError as error:
             raise AudioError(_refusal(error)) from None
@@ -136,6 +158,38 @@ class SndfileClip(Clip):
                 self._name,
                 f"is truncated or damaged: fewer than its {self.meta.num_frames:,} frames decode",
             )
+        if self.meta.encoding == "PCM_F":
+            check_finite(out)
+
+
+def _check_is_read_rightly(file: MemoryFile, data: bytes) -> None:
+    """What is refused here goes to FFmpeg."""
+    if file.subtype.startswith("ALAC") and file.channels > 2:
+        raise RefusedError("libsndfile keeps ALAC's own order of channels.")
+    if file.format == "W64":
+        fmt = _wave64_format(data)
+        if fmt.startswith(b"\xfe\xff") and not fmt.endswith(b"\1\0"):
+            raise RefusedError("libsndfile takes all extensible Wave64 for integers.")
+
+
+def _wave64_format(data: bytes) -> bytes:
+    """WAV's fields, up to the tag that an extensible format holds."""
+    at = data.find(b"fmt " + _WAVE64_ID) + 24
+    return data[at : at + 26]
+
+
+def _wave64_audio_bytes(data: bytes) -> int:
+    at = data.find(b"data" + _WAVE64_ID)
+    return int.from_bytes(data[at + 16 : at + 24], "little") - 24
+
+
+def _end_with_audio(data: bytes) -> bytes:
+    """libsndfile takes the chunks and tags that follow Wave64's audio for samples."""
+    if data.startswith(b"riff") and (at := data.find(b"data" + _WAVE64_ID)) > 24:
+        end = at + 24 + _wave64_audio_bytes(data)
+        if at + 24 < end < len(data):
+            return data[:16] + end.to_bytes(8, "little") + data[24:end]
+    return data
 
 
 def _drop_repeated_headers(data: bytes) -> bytes:
@@ -157,20 +211,10 @@ def _fill_in_sizes(data: bytes) -> bytes:
     if data.startswith(b"caff") and (at := data.find(b"data" + b"\xff" * 8, 0, 1 << 16)) > 0:
         return data[: at + 4] + (len(data) - at - 12).to_bytes(8, "big") + data[at + 12 :]
     is_piped_wave64 = data.startswith(b"riff") and data[16:24] == b"\xff" * 8
-    if is_piped_wave64 and (at := data.find(b"data\xf3\xac\xd3\x11", 0, 1 << 16)) > 24:
+    if is_piped_wave64 and (at := data.find(b"data" + _WAVE64_ID, 0, 1 << 16)) > 24:
         whole, chunk = (size.to_bytes(8, "little") for size in (len(data), len(data) - at))
         return data[:16] + whole + data[24 : at + 16] + chunk + data[at + 24 :]
     return data
-
-
-def _is_cut_caf(data: bytes) -> bool:
-    offset = 8
-    while offset + 12 <= len(data):
-        size = int.from_bytes(data[offset + 4 : offset + 12], "big", signed=True)
-        if size < 0:  # up to the end
-            return False
-        offset += 12 + size
-    return offset > len(data)
 
 
 def _refusal(error: soundfile.LibsndfileError) -> str:
