@@ -23,7 +23,7 @@ class LinkError(MemberError):
 
 
 class Archive(ABC):
-    """A cursor over an archive's files. No member's data is kept."""
+    """A cursor over an archive's files. Only data that links lead to is kept."""
 
     guard_bytes: int
     """So many bytes before any member's data belong to its header."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from posixpath import basename
 
-from .._limits import DECOMPRESSED_BYTES, check_ratio
+from .._limits import DECOMPRESSED_BYTES, ORDINARY_RATIO, check_ratio
 from ..errors import ShardAudioError, ShardError, TruncatedShardError
 from ._archive import Archive, MemberError
 from ._keys import Name, Naming
@@ -39,7 +39,7 @@ def read_groups(
 ) -> Iterator[Group]:
     group: Group | None = None
     wanted, parse, read = False, naming.parse, archive.read
-    key, place, size, stored_before = None, first_place, 0, 0
+    key, place, size, safe_size, stored_before = None, first_place, 0, 0, 0
     try:
         for path in archive.names(lambda paths: bring_together(paths, naming)):
             name = parse(path)
@@ -52,6 +52,7 @@ def read_groups(
                 key = name.key
                 group = Group(place, key, [], [], None, archive.header_offset)
                 wanted, size, stored_before = is_wanted(place), 0, archive.stored_bytes
+                safe_size = DECOMPRESSED_BYTES.value
             group.names.append(name)
             if wanted:
                 try:
@@ -59,8 +60,8 @@ def read_groups(
                 except MemberError as error:
                     group.error = ShardError(*error.args, member=error.member)
                     continue
-                if (size := size + _BYTES_PER_MEMBER + len(data)) > DECOMPRESSED_BYTES.value:
-                    _check_sample(size, archive.stored_bytes - stored_before, path)
+                if (size := size + _BYTES_PER_MEMBER + len(data)) > safe_size:
+                    safe_size = check_sample(group, archive.stored_bytes - stored_before)
     except ShardAudioError as error:
         if group is not None and _is_whole(group, archive, naming, error):
             yield group
@@ -71,13 +72,21 @@ def read_groups(
         yield group
 
 
-def _check_sample(size: int, stored_size: int, member: str) -> None:
-    """A sample is held whole, so members that are each within the limit may not add up past it."""
+def check_sample(group: Group, stored_size: int) -> int:
+    """A sample is held whole, so members that are each within the limit may not add up past it.
+
+    Links to one member hold the same object, and count as stored once. Returns the size to which
+    the sample may grow without another check.
+    """
+    overhead = _BYTES_PER_MEMBER * len(group.data)
+    distinct = {id(data): len(data) for data in group.data}
+    stored_size = min(stored_size, overhead + sum(distinct.values()))
     try:
-        check_ratio("its sample", size, stored_size, ShardError)
+        check_ratio("its sample", overhead + sum(map(len, group.data)), stored_size, ShardError)
     except ShardError as error:
-        error.member = member
+        error.member = group.names[-1].path
         raise
+    return ORDINARY_RATIO * stored_size
 
 
 def _is_whole(group: Group, archive: Archive, naming: Naming, error: ShardAudioError) -> bool:

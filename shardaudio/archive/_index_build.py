@@ -86,12 +86,12 @@ def _inherit(old: ShardIndex, names: list[Name], members: list[Member]) -> bool:
     """Give a tar's members their old checksums, unless it is another shard.
 
     Damage leaves the headers as they were, or else breaks their own checksums. So this is the
-    same shard, perhaps appended to, if the headers agree as far as both go.
+    same shard, perhaps appended to, if it has the indexed headers as far as it goes.
     """
     before = {member.extent.offset: member for entry in old.entries() for member in entry.members}
     now = {member.extent.offset: member.guard for member in members}
-    pairs = zip(sorted(before), sorted(now), strict=False)
-    if not all(a == b and before[a].guard == now[b] for a, b in pairs):
+    last = max([min(before, default=0), *now])
+    if any(now.get(offset) != before[offset].guard for offset in before if offset <= last):
         return False
     for number, member in enumerate(members):
         known = before.get(member.extent.offset)

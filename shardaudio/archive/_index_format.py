@@ -18,6 +18,7 @@ from ..storage._checked import BadCopyError, CheckedFile, pack
 from ._extent import Extent
 
 _KIND, _VERSION = "index", 1
+_LISTING = 2
 _IS_COMPRESSED, _HAS_CRC, _IS_AUDIO = 1, 2, 4
 
 
@@ -129,6 +130,7 @@ def encode_index(origin: Origin, guard_bytes: int, entries: Iterable[Entry]) -> 
     header = {
         "kind": _KIND,
         "version": _VERSION,
+        "listing": _LISTING,
         "origin": origin._asdict(),
         "samples": len(hashes),
         "members": member_count,
@@ -154,6 +156,8 @@ class ShardIndex:
             self.checksums: int = header["checksums"]
             """How many of the members have a CRC-32."""
             self.guard_bytes: int = header["guard_bytes"]
+            self.is_listed_right: bool = header.get("listing") == _LISTING
+            """If not, see `_index_outdated`."""
             self._names: list[str] = header["names"]
             numbers = self.origin.size, self.samples, self.members, self.checksums, self.guard_bytes
             is_sound = (

@@ -23,6 +23,7 @@ from ._index_beside import (
 )
 from ._index_build import InBlocks, build_index, fingerprint
 from ._index_format import Origin, ShardIndex
+from ._index_outdated import lacks_members
 from ._keys import KeyRule, Naming
 
 
@@ -139,7 +140,19 @@ class IndexStore:
             index.origin.keys == self.keys
             and not lacks_checksums
             and describes(index, shard, version)
+            and (index.is_listed_right or self._proves_right(index, shard, version))
         )
+
+    def _proves_right(self, index: ShardIndex, shard: Address, version: Version) -> bool:
+        """An empty file records that it did, so that an index is checked once."""
+        record = Address.of(os.path.join(self.folder, f"{index.file.digest.hex()}.checked"))
+        if os.path.exists(record.url):
+            return True
+        if lacks_members(index, shard.open(version), is_remote=shard.path is None):
+            return False
+        with contextlib.suppress(OSError):
+            record.write(b"")
+        return True
 
     def _accept(self, path: str, shard: Address, version: Version) -> Stored | None:
         with contextlib.suppress(BadCopyError):

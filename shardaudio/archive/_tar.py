@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 import posixpath
 from bisect import bisect_left
@@ -19,6 +20,7 @@ from ..errors import ShardAudioError, ShardError, TruncatedShardError
 from ._archive import NO_MEMORY, Archive, Arrange, LinkError, MemberError
 from ._compression import STEP_BYTES, Decompressed
 from ._extent import CRC_MISMATCH, Extent
+from ._linked import LinkedData
 from ._tar_header import (
     BLOCK,
     checksum_holds,
@@ -32,9 +34,11 @@ from ._tar_header import (
 
 _ZEROS = bytes(BLOCK)
 _FILE = ord("0")
-_FILES, _PAX, _WITHOUT_DATA = b"0\x007", b"xX", b"123456"
+_PAX, _WITHOUT_DATA = b"xX", b"123456"
 _HARD_LINK, _SYMBOLIC_LINK, _LONG_NAME, _SPARSE, _CONTINUED = b"12LSM"
-_EXTENSIONS, _LISTED = b"xXLK", b"0\x00712SM"
+_EXTENSIONS, _LISTED = b"xXLK", b"012SM"
+NO_PLAIN_FILES = b"123456xXgDKLMSV"
+"""The other type flags of POSIX and GNU tar. POSIX reads a member with any but these as a file."""
 _RECORD_BLOCKS = 20
 _MOST_PADDING_BLOCKS = 16384
 _MOST_ZERO_BLOCKS = 1 << 17
@@ -67,6 +71,7 @@ class TarArchive(Archive):
         self._ends_in_zeros = False
         self._entry: _Entry | None = None
         self._link_targets: dict[str, list[_Entry]] | None = None
+        self._linked = LinkedData()
 
     def names(self, arrange: Arrange | None = None) -> Iterator[str]:
         read, plain = self._stream.read, _Entry("", _FILE, 0, 0, "", b"")
@@ -128,9 +133,7 @@ class TarArchive(Archive):
                 data = self._read_exactly(size)
                 self._ends_in_zeros = size > 0 and not data[-1]
             else:
-                self._stream.seek(entry.offset)
-                data = self._stream.read(size)
-                self._stream.seek(self._offset)
+                data = self._linked.get(entry.offset, functools.partial(self._read_aside, entry))
             if self.is_damaged and self.is_damaged(entry.offset, data, entry.header):
                 raise MemberError(CRC_MISMATCH)
             if self.is_compressed:
@@ -143,6 +146,12 @@ class TarArchive(Archive):
         except ShardAudioError as error:
             self._name_member(error)
             raise
+
+    def _read_aside(self, entry: _Entry) -> bytes:
+        self._stream.seek(entry.offset)
+        data: bytes = self._stream.read(entry.size)
+        self._stream.seek(self._offset)
+        return data
 
     def locate(self) -> Extent:
         if not self.can_seek:
@@ -159,7 +168,7 @@ class TarArchive(Archive):
         entry = self._entry
         if entry is None:
             raise RuntimeError("there is no member before the first")
-        if entry.kind in _FILES:
+        if entry.kind == _FILE:
             return entry
         if entry.kind == _SPARSE:
             raise MemberError("it is a sparse file. Pack the shard again without --sparse.")
@@ -213,6 +222,8 @@ class TarArchive(Archive):
 
     def _parse_entry(self, block: bytes, extended: dict[bytes, bytes]) -> _Entry:
         name, kind, size, link = parse_name(block), block[156], parse_number(block[124:136]), ""
+        if kind not in NO_PLAIN_FILES:
+            kind = _FILE
         if kind == _SPARSE and block[482]:
             start = self._offset
             while self._read_exactly(BLOCK)[504]:  # The rest of the map of holes.
@@ -344,7 +355,7 @@ class TarArchive(Archive):
                 break
             # A name may recur, in joined archives for one. A link means the latest before it.
             entry = named[max(bisect_left(named, entry.offset, key=lambda old: old.offset) - 1, 0)]
-            if entry.kind in _FILES:
+            if entry.kind == _FILE:
                 return entry
             if entry.kind not in (_HARD_LINK, _SYMBOLIC_LINK):
                 break

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -12,9 +13,10 @@ from ..errors import ShardError
 from ..storage._checked import BadCopyError
 from ..storage._ranges import Ranges
 from ._archive import MemberError
-from ._extent import Extent, Prefetched, read_member
-from ._groups import Group
+from ._extent import Extent, Prefetched, check_together, read_member
+from ._groups import Group, check_sample
 from ._index_format import ShardIndex
+from ._index_outdated import lacks_members
 from ._keys import Name, Naming
 from ._places import places_of
 from ._tar import TarArchive
@@ -74,7 +76,7 @@ class Plan:
             raise self._damage
 
     def _read(self, place: int, members: Iterable[int]) -> Group:
-        group = Group(place, None)
+        group, stored_before = Group(place, None), self._archive.stored_bytes
         for member in members:
             self._archive.jump(self._offsets[member])
             name = self._naming.parse(next(self._archive.names(), "/"))
@@ -89,6 +91,7 @@ class Plan:
                 group.data.append(self._archive.read())
             except MemberError as error:
                 group.error = ShardError(*error.args, member=name.path)
+        check_sample(group, self._archive.stored_bytes - stored_before)
         return group
 
 
@@ -110,6 +113,11 @@ def indexed_groups(
     index: ShardIndex, ranges: Ranges, naming: Naming, is_wanted: Callable[[int], bool]
 ) -> Iterator[Group]:
     """Members are fetched for many samples at a time, so that neighbours share a request."""
+    if not index.is_listed_right and lacks_members(index, ranges, is_remote=True):
+        raise ShardError(
+            "its index is from an earlier release, which left out a member with an unknown type "
+            "flag. Run `shardaudio index` on it again."
+        )
     batch: list[_Located] = []
     size = 0
     for group, extents in _locate(index, naming):
@@ -136,11 +144,13 @@ def _locate(index: ShardIndex, naming: Naming) -> Iterator[_Located]:
 
 def _fetch(batch: list[_Located], ranges: Ranges) -> Iterator[Group]:
     spans = [(each.offset, each.offset + each.size) for _, extents in batch for each in extents]
-    fetched = Prefetched(ranges, spans)
+    # Links have the extent of their target, and share its data.
+    read = functools.cache(functools.partial(read_member, Prefetched(ranges, spans)))
     for group, extents in batch:
+        check_together(extents)
         for name, extent in zip(group.names, extents, strict=True):
             try:
-                group.data.append(read_member(fetched, extent))
+                group.data.append(read(extent))
             except ShardError as error:
                 group.error = type(error)(*error.args, member=name.path)
         yield group

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import posixpath
@@ -17,6 +18,8 @@ from .._limits import NAME_LENGTH
 from ..errors import ShardError, StorageError, TruncatedShardError
 from ._archive import NO_MEMORY, Archive, Arrange, LinkError, MemberError
 from ._extent import Extent, read_member
+from ._linked import LinkedData
+from ._zip_names import decode_name, unicode_path
 
 _END_RECORD = b"PK\x05\x06"
 _END_RECORD_BYTES = 22
@@ -25,18 +28,12 @@ _ENCRYPTED_FLAG, _UTF8_FLAG = 1, 0x800
 _MAX_LINK_DEPTH = 40
 
 
-def _decode_name(stored: bytes) -> str:
-    try:  # macOS writes UTF-8 without saying so.
-        name = stored.decode("utf-8")
-    except UnicodeDecodeError:
-        name = stored.decode("cp437")
-    return name.replace("\\", "/")  # as PowerShell writes folders
-
-
 class _Entry(NamedTuple):
     """What is needed of a ZipInfo, in a third of its memory."""
 
     name: str
+    plain_name: str
+    """Without regard to a Unicode Path field."""
     header_offset: int
     size: int
     stored_size: int
@@ -47,9 +44,11 @@ class _Entry(NamedTuple):
 
 
 def _entry_of(info: zipfile.ZipInfo) -> _Entry:
-    encoding = "utf-8" if info.flag_bits & _UTF8_FLAG else "cp437"
+    stored_name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_FLAG else "cp437")
+    plain_name = decode_name(stored_name)
     return _Entry(
-        _decode_name(info.orig_filename.encode(encoding)),
+        unicode_path(info.extra, stored_name) or plain_name,
+        plain_name,
         info.header_offset,
         info.file_size,
         info.compress_size,
@@ -94,6 +93,7 @@ class ZipArchive(Archive):
         self._entries = [_entry_of(infos.pop()) for _ in range(len(infos))][::-1]
         self._names = [entry.name for entry in self._entries]
         self._by_name: dict[str, int] = {}
+        self._linked = LinkedData()
         self._index = 0
         # zipfile does not notice when one damaged length swallows the entries after it.
         if stated not in (0xFFFF, len(self._entries) & 0xFFFF):
@@ -137,7 +137,10 @@ class ZipArchive(Archive):
 
     def read(self) -> bytes:
         entry = self._current_file()
-        data = self._read_entry(entry)
+        if entry is self._entries[self._index]:
+            data = self._read_entry(entry)
+        else:
+            data = self._linked.get(entry.header_offset, functools.partial(self._read_entry, entry))
         self.stored_bytes += _LOCAL_HEADER_BYTES + entry.stored_size
         return data
 
@@ -154,7 +157,11 @@ class ZipArchive(Archive):
         if len(header) < _LOCAL_HEADER_BYTES or not header.startswith(b"PK\x03\x04"):
             return None
         lengths = struct.unpack_from("<HH", header, 26)
-        name = _decode_name(self._stream.read(lengths[0]))
+        stored_name, extra = self._stream.read(lengths[0]), self._stream.read(lengths[1])
+        name = unicode_path(extra, stored_name)
+        if not name:  # Some writers put that field in the directory alone.
+            name = decode_name(stored_name)
+            name = entry.name if name == entry.plain_name else name
         return name, entry.header_offset + _LOCAL_HEADER_BYTES + sum(lengths)
 
     def _extent_of(self, entry: _Entry) -> Extent:
@@ -180,14 +187,24 @@ class ZipArchive(Archive):
             entry = self._entries[index]
             if not entry.is_link:
                 return entry
-            self._by_name = self._by_name or {name: i for i, name in enumerate(self._names)}
-            folder = posixpath.dirname(self._names[index])
-            target = posixpath.join(folder, _decode_name(self._read_entry(entry)))
-            index = self._by_name.get(posixpath.normpath(target))
+            index = self._target_of(index)
         raise LinkError(
             "it is a link to no file in this shard. Pack the shard again without --symlinks.",
             member=self._names[self._index],
         )
+
+    def _target_of(self, index: int) -> int | None:
+        """A link holds its target in UTF-8, or in the code page of the plain names."""
+        if not self._by_name:
+            self._by_name = {entry.plain_name: i for i, entry in enumerate(self._entries)}
+            self._by_name |= {name: i for i, name in enumerate(self._names)}
+        link = self._entries[index]
+        target = decode_name(self._read_entry(link))
+        for name in (self._names[index], link.plain_name):
+            path = posixpath.normpath(posixpath.join(posixpath.dirname(name), target))
+            if path in self._by_name:
+                return self._by_name[path]
+        return None
 
     def _read_entry(self, entry: _Entry) -> bytes:
         try:
