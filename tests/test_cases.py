@@ -58,3 +58,9 @@ def test_shard_case(case):
     for index, sample in enumerate(samples):
         assert sample["flac"][0].shape == (1, 2000 + 100 * index)
         assert sample["json"] == {"n": index, "text": "café 語"}
+
+
+@pytest.mark.parametrize("case", cases("archives"))
+@pytest.mark.parametrize("reader", [sa.WebDataset, sa.Shards])
+def test_archive_case(case, reader):
+    assert keys_of(reader(shared("cases/archives") / case["file"])) == case["keys"]

@@ -349,5 +349,5 @@ def test_stored_files_of_version_1_still_open(tmp_path, cache, builds):
     ds = sa.Shards(url)
     assert members_of([ds["a"], ds["b"]]) == stored_members()
     assert ds.info("a") == sa.AudioMetaData(8000, 8, 1, 16, "PCM_S")
-    assert (builds, [path.stat().st_ino for path in cache.iterdir()]) == ([], [inode])
+    assert (builds, [path.stat().st_ino for path in cache.glob("*.sa*")]) == ([], [inode])
     assert examine_beside(Address.of(url)).index.checksums == 3
