@@ -11,13 +11,20 @@ from typing import Any
 
 from ..errors import StorageError
 from ._access import TIMEOUT_SECONDS, Access
+from ._http_session import http_session
+from ._instances import forget_all
 from ._loop import Job, event_loop
 
-HTTP, S3 = ("http", "https"), ("s3", "s3a")
+HTTP, S3, HUB = ("http", "https"), ("s3", "s3a"), "hf"
+_AWS_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
 _CONNECT_SECONDS = 5
 
 _own: dict[tuple[object, str], Any] = {}
-_held_over_fork: dict[int, Any] = {}
+_aws_state: list[object] = []
+"""What the AWS settings were when the S3 clients were made."""
 
 
 def protocol_of(url: str) -> str:
@@ -31,11 +38,44 @@ def is_http(url: str) -> bool:
     return url.rpartition("::http")[2].startswith(("://", "s://", "http://", "https://"))
 
 
+def last_protocol(url: str) -> str:
+    """That of the server, at the end of any chain."""
+    return "http" if is_http(url) else url.rpartition("::")[2].partition("://")[0].lower()
+
+
 def settings_token(access: Access) -> str:
     from fsspec.utils import tokenize
 
-    variables = [(name, os.environ[name]) for name in os.environ if name.startswith("AWS_")]
-    return str(tokenize(access.storage_options or {}, access.timeout, sorted(variables)))
+    return str(tokenize(access.storage_options or {}, access.timeout))
+
+
+def renew_s3_clients() -> None:
+    """botocore reads keys once for each client. Transfers under way keep the client they have."""
+    for key in list(_own):
+        if key[0] is event_loop() and key[1].startswith(S3):
+            _own.pop(key, None)
+    forget_all(lambda filesystem: "s3" in filesystem.protocol)
+
+
+def _follow_aws_settings() -> None:
+    state: list[object] = [{key: os.environ[key] for key in os.environ if key.startswith("AWS_")}]
+    for variable, default in _AWS_FILES.items():
+        with contextlib.suppress(OSError):
+            status = os.stat(os.path.expanduser(os.environ.get(variable, default)))
+            state.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    if state != _aws_state:
+        if _aws_state:
+            renew_s3_clients()
+        _aws_state[:] = state
+
+
+def options_for(protocol: str, access: Access) -> dict[str, Any]:
+    """Options may also be given by protocol, as for a chain."""
+    import fsspec
+
+    given, protocols = access.storage_options or {}, fsspec.available_protocols()
+    options = {name: value for name, value in given.items() if name not in protocols}
+    return options | dict(given.get(protocol, {}))
 
 
 def own_filesystem(url: str, access: Access) -> Any:
@@ -47,28 +87,26 @@ def own_filesystem(url: str, access: Access) -> Any:
         )
     is_versioned = protocol in S3 and "?versionId=" in url
     key = (event_loop(), f"{protocol} {is_versioned} {settings_token(access)}")
-    if key not in _own:
-        _own.setdefault(key, _make_own(protocol, access, is_versioned))
-    return _own[key]
+    if protocol in S3:
+        _follow_aws_settings()
+    return _own.get(key) or _own.setdefault(key, _make_own(protocol, access, is_versioned))
 
 
 def _make_own(protocol: str, access: Access, is_versioned: bool) -> Any:
     import fsspec
 
     kind = fsspec.get_filesystem_class(protocol)
-    given, protocols = access.storage_options or {}, fsspec.available_protocols()
-    options = {name: value for name, value in given.items() if name not in protocols}
-    options = fsspec.config.apply_config(kind, options | dict(given.get(protocol, {})))
-    options = _with_timeouts(protocol, options, access.timeout)
+    options = fsspec.config.apply_config(kind, options_for(protocol, access))
+    options = _with_our_settings(protocol, options, access.timeout)
     options |= {"loop": event_loop(), "skip_instance_cache": True, "asynchronous": False}
     if protocol in HTTP:
-        return kind(**{"get_client": _http_session, **options})
+        return kind(**options)
     # A stream that waits for its reader keeps its connection, so a small pool would deadlock.
     options["config_kwargs"] |= {"retries": {"total_max_attempts": 1}, "max_pool_connections": 4096}
     filesystem = kind(**options | ({"version_aware": True} if is_versioned else {}))
     filesystem.retries = 1
     # `glob` would take a folder that it failed to list for an empty one.
-    filesystem._walk = functools.partial(filesystem._walk, on_error=_raise_unless_missing)
+    filesystem._walk = functools.partial(filesystem._walk, on_error=raise_unless_missing)
     return filesystem
 
 
@@ -97,20 +135,14 @@ def _sessions_of(filesystem: Any) -> list[Any]:
     return [filesystem._session]
 
 
-async def _http_session(**options: Any) -> Any:
-    import aiohttp
-
-    if "connector" not in options:
-        options["connector"] = aiohttp.TCPConnector(limit=0)
-    return aiohttp.ClientSession(**options)
-
-
-def _raise_unless_missing(error: Exception) -> None:
+def raise_unless_missing(error: Exception) -> None:
     if not isinstance(error, FileNotFoundError):
         raise error
 
 
-def _with_timeouts(protocol: str, options: dict[str, Any], timeout: float | None) -> dict[str, Any]:
+def _with_our_settings(
+    protocol: str, options: dict[str, Any], timeout: float | None
+) -> dict[str, Any]:
     """`timeout=` comes first, then the client's own option, then our default."""
     silence = timeout or TIMEOUT_SECONDS
     connect = min(silence, _CONNECT_SECONDS)
@@ -123,39 +155,27 @@ def _with_timeouts(protocol: str, options: dict[str, Any], timeout: float | None
         # aiohttp's default, a limit on the whole transfer, ends healthy streams of large shards.
         limits = aiohttp.ClientTimeout(sock_connect=connect, sock_read=silence)
         name, ours = "client_kwargs", {"timeout": limits}
+        options = {"get_client": http_session, "encoded": True} | options
     else:
         return options
     theirs = dict(options.get(name) or {})
     return options | {name: theirs | ours if timeout else ours | theirs}
 
 
-def stock_filesystem(url: str, access: Access, *, is_fresh: bool = False) -> tuple[Any, str]:
+def stock_filesystem(url: str, access: Access) -> tuple[Any, str]:
     """Any URL's filesystem as fsspec makes it, with its own retries, and the path in it."""
     import fsspec
 
     options = dict(access.storage_options or {})
     protocol = protocol_of(url)
     if protocol in HTTP:
-        return fsspec.filesystem("http", **_with_timeouts(protocol, options, access.timeout)), url
+        return fsspec.filesystem(
+            "http", **_with_our_settings(protocol, options, access.timeout)
+        ), url
     inner = url.rpartition("::")[2].partition("://")[0]
+    if inner in S3:
+        _follow_aws_settings()
     if "::" in url and inner in HTTP + S3:
-        options[inner] = _with_timeouts(inner, dict(options.get(inner, {})), access.timeout)
-    if is_fresh:
-        options["skip_instance_cache"] = True
+        options[inner] = _with_our_settings(inner, dict(options.get(inner, {})), access.timeout)
     filesystem, path = fsspec.core.url_to_fs(url, **options)
     return filesystem, path
-
-
-def _hold_cached() -> None:
-    """fsspec empties its cache of filesystems in a forked child.
-
-    The child would then finalise its parent's clients, and stall the parent's next read.
-    """
-    kinds = [getattr(sys.modules.get("fsspec.asyn"), "AsyncFileSystem", None)]
-    while kinds and (kind := kinds.pop()):
-        kinds += kind.__subclasses__()
-        _held_over_fork.update({id(each): each for each in list(kind._cache.values())})
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_hold_cached)

@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import email.utils
 import enum
+import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import ShardNotFoundError, StorageError
-from ._clients import HTTP, S3, is_http
+from ._clients import HTTP, HUB, S3, last_protocol
 from ._redact import redact, redact_text
 
 
@@ -22,6 +23,8 @@ class Outlook(enum.Enum):
     PASSING = enum.auto()
     DOUBTFUL = enum.auto()
     """An outage if the server has answered before, and else most likely a wrong address."""
+    STALE_KEYS = enum.auto()
+    """Final, unless a new S3 client finds newer keys."""
 
 
 class Failure(NamedTuple):
@@ -40,9 +43,34 @@ class RefusedError(Exception):
 
 
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
+_STALE_CODES = {
+    "ExpiredToken",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+    "InvalidTokenId",
+    "TokenRefreshRequired",
+}
+_ADVICE_BY_CODE = {
+    "InvalidObjectState": "It is archived, as in Glacier. Restore it first.",
+    "RequestTimeTooSkewed": "This machine's clock is wrong. Set it.",
+    "SignatureDoesNotMatch": "Check the credentials in storage_options or the AWS settings.",
+}
+_STALE_ADVICE = (
+    "The credentials are wrong or have expired, and no newer ones were found. Check them and the "
+    "endpoint. Keys that change during a run must come from the AWS credentials file, a role or a "
+    "credential_process, and not from storage_options or variables."
+)
+_PACKAGES = {
+    **dict.fromkeys(S3, ("s3fs", "s3")),
+    **dict.fromkeys(HTTP, ("aiohttp", "http")),
+    HUB: ("aiohttp huggingface_hub", "hf"),
+}
+_HUB_RESET = re.compile(r"\br=0\s*;\s*t=(\d+)")
 _NO_CONNECTION = {
     "ClientConnectorError",
+    "ConnectError",
     "ConnectionTimeoutError",
+    "ConnectTimeout",
     "ConnectTimeoutError",
     "ConnectionRefusedError",
     "ProxyConnectionError",
@@ -59,8 +87,20 @@ _BROKEN_CONNECTION = {
     "IncompleteRead",
     "ResponseParserError",
     "TimeoutError",
+    "TransportError",  # httpx's
+}
+# paramiko's errors and ftplib's for a session that was cut are no OSError.
+_DOUBTFUL = {
+    "CredentialRetrievalError",
+    "EOFError",
+    "OSError",
+    "SFTPError",
+    "SSHException",
+    "error_temp",
 }
 _FINAL = {
+    "AuthenticationException",
+    "BadHostKeyException",
     "InvalidURL",
     "IsADirectoryError",
     "NotADirectoryError",
@@ -80,7 +120,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def refusal_in(error: BaseException) -> tuple[int, str, Mapping[str, str]] | None:
-    """The HTTP status, S3's name for it, and the reply's headers."""
+    """The HTTP status, the server's name for it, and the reply's headers."""
     for each in _chain(error):
         response = getattr(each, "response", None)
         if isinstance(response, dict) and "HTTPStatusCode" in response.get("ResponseMetadata", ()):
@@ -92,10 +132,15 @@ def refusal_in(error: BaseException) -> tuple[int, str, Mapping[str, str]] | Non
             return details["HTTPStatusCode"], name, details.get("HTTPHeaders", {})
         if type(each.__cause__).__module__ == "aiohttp.http_exceptions":
             return None  # aiohttp gives a reply that it cannot parse the status 400.
-        statuses = (getattr(each, name, None) for name in ("status", "status_code", "code"))
-        status = next((status for status in statuses if isinstance(status, int)), 0)
-        if 300 <= status < 600:
-            return status, "", getattr(each, "headers", None) or {}
+        if type(each) is OSError and str(each).startswith("Forbidden: "):
+            return 403, "", {}  # gcsfs keeps no more than that of the reply.
+        for reply in (each, response):
+            statuses = (getattr(reply, name, None) for name in ("status", "status_code", "code"))
+            status = next((status for status in statuses if isinstance(status, int)), 0)
+            if 300 <= status < 600:
+                headers = getattr(reply, "headers", None) or {}
+                code = headers.get("x-error-code", "")  # the hub's
+                return status, code if code.isalpha() else "", headers
     return None
 
 
@@ -114,16 +159,18 @@ def diagnose(
 
 
 def _refused(status: int, code: str, headers: Mapping[str, str], url: str, doing: str) -> Failure:
-    cause, outlook = f"{status} {code}".strip(), Outlook.FINAL
-    if status == 404:
-        fix = "Check the URL." if is_http(url) else "Check the bucket, the key and the endpoint."
+    cause, outlook, protocol = f"{status} {code}".strip(), Outlook.FINAL, last_protocol(url)
+    # The hub hides whether a repository exists from those who are not logged in.
+    if status == 404 or (protocol == HUB and status == 401 and code != "GatedRepo"):
+        fix = "Check the bucket, the key and the endpoint." if protocol in S3 else "Check the URL."
+        if protocol == HUB:
+            fix += " A private repository needs HF_TOKEN, or `hf auth login`."
         error: StorageError = ShardNotFoundError(f"it was not found ({cause}). {fix}")
+    elif protocol in S3 and code in _STALE_CODES:
+        outlook = Outlook.STALE_KEYS
+        error = StorageError(f"access was denied ({cause}). {_STALE_ADVICE}")
     elif status in (401, 403):
-        fix = (
-            "Check the credentials in the URL or in storage_options. A signed URL may have expired."
-            if is_http(url)
-            else "Check the credentials in storage_options or the AWS settings, and the endpoint."
-        )
+        fix = _ADVICE_BY_CODE.get(code) or _advice_on_denial(protocol)
         error = StorageError(f"access was denied ({cause}). {fix}")
     else:
         error = StorageError(
@@ -132,8 +179,30 @@ def _refused(status: int, code: str, headers: Mapping[str, str], url: str, doing
         )
         if status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING_CODES:
             outlook = Outlook.PASSING
+        elif protocol in S3 and status == 400 and not code:  # A reply to HEAD names no cause.
+            outlook = Outlook.STALE_KEYS
     error.status = status
-    return Failure(error, outlook, f"status {cause}", _seconds(headers.get("retry-after", "")))
+    reset = _HUB_RESET.search(headers.get("ratelimit", "")) if status == 429 else None
+    wait = _seconds(headers.get("retry-after") or (reset[1] if reset else ""))
+    return Failure(error, outlook, f"status {cause}", wait)
+
+
+def _advice_on_denial(protocol: str) -> str:
+    if protocol in HTTP:
+        return (
+            "Check the credentials in the URL or in storage_options. A signed URL may have expired."
+        )
+    if protocol in S3:
+        return (
+            "Check the credentials in storage_options or the AWS settings, and the endpoint. Check "
+            "the key too: S3 answers so for a missing one, unless you may list the bucket."
+        )
+    if protocol == HUB:
+        return (
+            "Set HF_TOKEN, or run `hf auth login`, with a token that has the right. For a gated "
+            "repository, accept its terms on its page."
+        )
+    return "Check the credentials in storage_options, and the path."
 
 
 def _seconds(retry_after: str) -> float:
@@ -152,8 +221,8 @@ def _failed(error: Exception, url: str, options: Mapping[str, Any] | None, doing
     cause = redact_text(f"{type(shown).__name__}: {shown}".removesuffix(": "), options, url)
     outlook, fix = Outlook.FINAL, "Check the URL, the server and storage_options."
     protocol = url.rpartition("::")[2].partition("://")[0]
-    if isinstance(error, ImportError) and protocol in S3 + HTTP:
-        package, extra = ("s3fs", "s3") if protocol in S3 else ("aiohttp", "http")
+    if isinstance(error, ImportError) and protocol in _PACKAGES:
+        package, extra = _PACKAGES[protocol]
         fix = f"{protocol}:// needs {package}: pip install {package}, or 'shardaudio[{extra}]'."
     elif "NoCredentialsError" in names:
         fix = (
@@ -167,6 +236,8 @@ def _failed(error: Exception, url: str, options: Mapping[str, Any] | None, doing
         address = (
             "endpoint_url or AWS_ENDPOINT_URL" if protocol in S3 else "the URL's host and port"
         )
+        if names & {"ClientProxyConnectionError", "ProxyConnectionError"}:
+            address = "the proxy that http_proxy or https_proxy names, or no_proxy"
         fix = f"The server cannot be reached. Check {address}, and that it is running."
     elif names & _BROKEN_CONNECTION:
         outlook, fix = Outlook.PASSING, "Check the server and the network."
@@ -174,6 +245,6 @@ def _failed(error: Exception, url: str, options: Mapping[str, Any] | None, doing
             cause = f"timed out; {cause}"
     elif isinstance(error, FileNotFoundError):
         return Failure(ShardNotFoundError("it was not found. Check the URL."), outlook, cause)
-    elif isinstance(error, OSError | EOFError) or "CredentialRetrievalError" in names:
+    elif names & _DOUBTFUL:
         outlook = Outlook.DOUBTFUL
     return Failure(StorageError(f"{doing} failed ({cause}). {fix}"), outlook, cause)

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from ..errors import StorageError
 from ._access import Access
-from ._clients import is_http
+from ._clients import HUB, is_http, protocol_of
 from ._failures import Outlook, diagnose, refusal_in
+from ._reply import Head, is_date, replaced
 from ._retry import Patience, RetryCount
-from ._transport import Head, Transport, replaced, transport_for
+from ._transport import Transport, transport_for
 
 _STEP_BYTES = 4 << 20
 _OVERLAP_BYTES = 4096
@@ -52,15 +53,24 @@ class RemoteObject:
     def transport(self) -> Transport:
         """Call it outside the background thread, which a fork must not catch in an import."""
         try:
-            return transport_for(self.url, self.access, self._step_bytes)
+            return transport_for(self.url, self.access, self._step_bytes, self.stamp)
         except Exception as error:
             raise diagnose(error, self.url, self.access.storage_options).error from None
 
     def _pin(self, head: Head) -> None:
         sizes = {self.size, head.size} - {None}
-        if self.stamp not in (None, head.stamp) or len(sizes) > 1:
+        stated = head.stamp_like(self.stamp) if self.stamp else ""
+        if (stated and stated != self.stamp) or len(sizes) > 1:
             raise replaced()
-        self.size, self.stamp = next(iter(sizes), None), head.stamp
+        self.size, self.stamp = next(iter(sizes), None), self.stamp or head.stamp
+
+    def _vouches(self, head: Head) -> bool:
+        """Whether a reply has the strong ETag without which ranges are not simply joined.
+
+        See RFC 9110, 15.3.7.3. A time does not show two changes within one second.
+        """
+        is_strong = bool(head.stamp) and not head.is_weak and not is_date(head.stamp)
+        return is_strong and head.stamp == self.stamp
 
     async def describe(
         self, transport: Transport, is_awaited: Callable[[], bool] = _always
@@ -79,8 +89,8 @@ class RemoteObject:
                 if failure.error.status == _SERVER_ERROR:
                     break  # Others crash on it.
             else:
-                if not head.size:
-                    break
+                if not head.size or head.stamp == head.modified:
+                    break  # The reply to a GET may have the ETag that this one lacks.
                 patience.progress()
                 self._pin(head)
                 self.has_ranges = head.has_ranges or None
@@ -111,7 +121,8 @@ class RemoteObject:
                 with contextlib.closing(body):
                     self._accept(head, first, stop)
                     stop = None if may_overrun and not self.has_ranges else stop
-                    seen.restart(head)
+                    if not seen.restart(head, first, self._vouches(head)):
+                        continue
                     while not self._is_past(seen.end, stop) and (data := await body.read()):
                         if data := seen.take(data, stop):
                             patience.progress()
@@ -148,41 +159,51 @@ class RemoteObject:
         self._pin(head)
         # A server may answer a range that covers everything as if there had been none.
         is_whole = first == 0 and (stop is None or stop >= (self.size or stop + 1))
-        is_honoured = not head.marks_end or head.start > 0 or is_whole or not is_http(self.url)
+        may_ignore = is_http(self.url) or protocol_of(self.url) == HUB
+        is_honoured = not head.marks_end or head.start > 0 or is_whole or not may_ignore
         self.has_ranges = head.has_ranges and is_honoured
 
 
 class _Seen:
     """What a transfer has passed on, so that a new reply is cut to fit.
 
-    Where the server states no version, the bytes that come twice must be the same: all of them
-    without ranges, and else the last few thousand, which are asked for again.
+    Unless all replies vouch for one version, the bytes that come twice must be the same. Those are
+    the last few thousand, which are asked for again. Without ranges they are all, and so they are
+    under a weak ETag, by which a server says that its bytes may differ.
     """
 
     def __init__(self, start: int) -> None:
         self._start = self.end = self.reached = start
         self._tail = self._tail_again = b""
         self._crc = self._crc_again = 0
-        self._keeps_tail = self._keeps_crc = False
+        self._compares = self._keeps_crc = self._sees_all_again = False
 
     def resume_at(self) -> int:
+        if not self._compares:
+            return self.end
+        # A link that has just failed to bring all of it again might never get further.
+        if self._keeps_crc and self.reached >= self.end:
+            return self._start
         return self.end - len(self._tail)
 
-    def restart(self, head: Head) -> None:
+    def restart(self, head: Head, first: int, vouches: bool) -> bool:
+        """False if the reply, which was asked for from `first`, starts too late to be compared."""
         if self.end == self._start:
-            self._keeps_tail = not head.stamp
-            self._keeps_crc = not head.stamp and not head.has_ranges
+            self._keeps_crc = not vouches and (head.is_weak or not head.has_ranges)
+        self._compares |= not vouches
+        if first > self.resume_at():
+            return False
         self.reached, self._tail_again, self._crc_again = head.start, b"", 0
         self._sees_all_again = head.start <= self._start
+        return True
 
     def take(self, data: bytes, stop: int | None) -> bytes:
         """The part of a reply's next bytes that is new and wanted."""
         offset, self.reached = self.reached, self.reached + len(data)
-        if offset < self.end and self._keeps_tail:
+        if offset < self.end and self._compares:
             self._compare(data[max(self._start - offset, 0) : self.end - offset])
         data = data[self.end - offset : None if stop is None else stop - offset]
-        if self._keeps_tail:
-            self._tail = (self._tail + data[-_OVERLAP_BYTES:])[-_OVERLAP_BYTES:]
+        self._tail = (self._tail + data[-_OVERLAP_BYTES:])[-_OVERLAP_BYTES:]
         if self._keeps_crc:
             self._crc = zlib.crc32(data, self._crc)
         self.end += len(data)

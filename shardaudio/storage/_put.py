@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
@@ -10,13 +11,18 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
 from ..errors import ShardAudioError, ShardNotFoundError, StorageError
+from ._access import Access
+from ._clients import HTTP, own_filesystem, protocol_of
+from ._http import Http
 from ._local import HAS_LOCKS, local_path
+from ._loop import Job
 from ._redact import redact, redact_text
-from ._remote import list_remote, reaching
+from ._remote import list_remote, reaching, with_filesystem
+from ._retry import retrying
 
 # An upload to these becomes visible only once it is complete.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss", "hf", "http", "https"}
@@ -197,21 +203,53 @@ def _rename_remote(filesystem: Any, old: str, new: str) -> None:
         filesystem.mv(old, new)
 
 
+def _over_http(
+    url: str,
+    options: Mapping[str, Any] | None,
+    request: Callable[[Http], Coroutine[Any, Any, None]],
+    doing: str,
+) -> None:
+    """fsspec would send a POST of unstated length, or leave out the user's headers."""
+    access = Access(options, cache_size=0)
+
+    def attempt() -> None:
+        Job(request(Http(own_filesystem(url, access), url))).result()
+
+    retrying(url, access, attempt, doing)
+
+
+def write_remote(url: str, options: Mapping[str, Any] | None, data: bytes) -> None:
+    if protocol_of(url) in HTTP:
+        _over_http(url, options, lambda http: http.put(data), "writing")
+    else:
+        with_filesystem(url, options, lambda system, path: system.pipe_file(path, data), "writing")
+
+
 def _upload(source: str, url: str, options: Mapping[str, Any] | None) -> None:
-    with reaching(url, options, doing="writing") as (filesystem, path):
-        if _is_object_store(filesystem):
-            filesystem.put_file(source, path)
-            return
-        folder, slash, name = path.rpartition("/")
-        temporary = f"{folder}{slash}.{name}.{os.urandom(8).hex()}.partial"
-        _make_folder_of(filesystem, path)
-        try:
-            filesystem.put_file(source, temporary)
-            _rename_remote(filesystem, temporary, path)
-        except BaseException:
-            with contextlib.suppress(Exception):
-                filesystem.rm_file(temporary)
-            raise
+    async def put(http: Http) -> None:
+        with open(source, "rb") as file:
+            await http.put(file)
+
+    if protocol_of(url) in HTTP:
+        _over_http(url, options, put, "writing")
+    else:
+        with_filesystem(url, options, functools.partial(_put_file, source), "writing")
+
+
+def _put_file(source: str, filesystem: Any, path: str) -> None:
+    if _is_object_store(filesystem):
+        filesystem.put_file(source, path)
+        return
+    folder, slash, name = path.rpartition("/")
+    temporary = f"{folder}{slash}.{name}.{os.urandom(8).hex()}.partial"
+    _make_folder_of(filesystem, path)
+    try:
+        filesystem.put_file(source, temporary)
+        _rename_remote(filesystem, temporary, path)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            filesystem.rm_file(temporary)
+        raise
 
 
 def remove(url: str, options: Mapping[str, Any] | None = None) -> None:
@@ -222,7 +260,11 @@ def remove(url: str, options: Mapping[str, Any] | None = None) -> None:
         return
     with reaching(url, options, doing="removing") as (filesystem, path):
         filesystem.invalidate_cache(path)
-        if filesystem.exists(path):
+        if not filesystem.exists(path):
+            return
+        if protocol_of(url) in HTTP:
+            _over_http(url, options, Http.delete, "removing")
+        else:
             filesystem.rm_file(path)
 
 

@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import io
 import re
-import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ._access import Access
 from ._budget import Share
-from ._clients import S3, own_filesystem, protocol_of, stock_filesystem
+from ._clients import S3, own_filesystem, protocol_of, raise_unless_missing, stock_filesystem
 from ._failures import diagnose
+from ._instances import forget
 from ._local import HAS_LOCKS, local_path, open_path
 from ._loop import Job
 from ._object import RemoteObject, Version
 from ._piecewise_stream import stream_within
 from ._redact import redact
 from ._remote_stream import ObjectStream, Plan
-from ._retry import Patience, RetryCount
+from ._retry import RetryCount, retrying
 from ._stream import BUFFER_BYTES
 from ._transport import Transport
 from ._warn import warn_once
@@ -129,29 +129,51 @@ def open_remote_as(
     return stream
 
 
-def write_remote(url: str, options: Mapping[str, Any] | None, data: bytes) -> None:
-    with reaching(url, options, "writing") as (filesystem, path):
-        filesystem.pipe_file(path, data)
+def with_filesystem(
+    url: str, options: Mapping[str, Any] | None, work: Callable[[Any, str], T], doing: str
+) -> T:
+    """As `reaching`, for work that may be done twice. It is tried again if it fails."""
+    access = Access(options, cache_size=0)
+
+    def attempt() -> T:
+        filesystem, path = stock_filesystem(url, access)
+        try:
+            return work(filesystem, path)
+        except Exception as error:
+            if not isinstance(error, FileNotFoundError):
+                forget(filesystem)
+            raise
+
+    return retrying(url, access, attempt, doing)
 
 
 def _listing(url: str, options: Mapping[str, Any] | None, ask: Callable[[Any, str], T]) -> T:
     access = Access(options, cache_size=0)
-    patience = Patience(url, access)
-    while True:
-        try:
-            if protocol_of(url) in S3:
-                filesystem = own_filesystem(url, access)
-                path = filesystem._strip_protocol(url)
-            else:
-                filesystem, path = stock_filesystem(url, access)
-            filesystem.invalidate_cache()  # A cached listing hides new shards.
-            answer = ask(filesystem, path)
-        except Exception as error:
-            pause = patience.pause_after(error)
-        else:
-            patience.progress()
-            return answer
-        time.sleep(pause)
+
+    def ask_afresh(filesystem: Any, path: str) -> T:
+        filesystem.invalidate_cache()  # A cached listing hides new shards.
+        return ask(filesystem, path)
+
+    def ask_s3() -> T:
+        filesystem = own_filesystem(url, access)
+        return ask_afresh(filesystem, filesystem._strip_protocol(url))
+
+    if protocol_of(url) in S3:
+        return retrying(url, access, ask_s3)
+    return with_filesystem(url, options, ask_afresh, "reading")
+
+
+def _walk_options(filesystem: Any) -> dict[str, Any]:
+    """fsspec's own walk would take a folder that it failed to list for an empty one."""
+    from fsspec import AbstractFileSystem
+
+    def on_error(error: Exception) -> None:
+        if not isinstance(error, PermissionError | NotADirectoryError):
+            raise_unless_missing(error)
+
+    kind = type(filesystem)
+    walks = (kind.find, kind.walk) == (AbstractFileSystem.find, AbstractFileSystem.walk)
+    return {"on_error": on_error} if walks and not filesystem.async_impl else {}
 
 
 def _url_of(path: str, url: str, stripped: str, filesystem: Any) -> str:
@@ -182,7 +204,7 @@ def glob_remote(url: str, options: Mapping[str, Any] | None) -> list[str]:
     def ask(filesystem: Any, pattern: str) -> list[str]:
         if filesystem.isfile(pattern):
             return [url]
-        found = filesystem.glob(pattern, detail=True)
+        found = filesystem.glob(pattern, detail=True, **_walk_options(filesystem))
         paths = [path for path, details in found.items() if details["type"] != "directory"]
         return [_url_of(path, url, pattern, filesystem) for path in paths]
 
