@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 
 from ..errors import LabelError
+from ..storage._redact import without_secrets
 
 MAX_ROW_CHARACTERS = 16 << 20
 _PIECE_BYTES = 1 << 18
-_ENCODINGS = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"(?:[^\0]\0){2}": "utf-16-le",
-    rb"(?:\0[^\0]){2}": "utf-16-be",
-    rb"": "utf-8-sig",
-}
 _IMPOSTORS = {
     rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)": "an HTML page. Download it again",
     rb"(?s)\s*<(\?xml|Error>)": "XML, such as an S3 error reply. Download it again",
@@ -28,7 +23,7 @@ _IMPOSTORS = {
 
 
 def at_line(line: int, problem: str) -> LabelError:
-    return LabelError(f"line {line:,} {problem}")
+    return LabelError(f"line {line:,} {without_secrets(problem)}")
 
 
 def too_long(line: int) -> LabelError:
@@ -43,7 +38,7 @@ def decode_pieces(head: bytes, read: Callable[[int], bytes]) -> Iterator[str]:
     for pattern, description in _IMPOSTORS.items():
         if re.match(pattern, head):
             raise LabelError(f"it is no label file but {description}.")
-    encoding = next(name for pattern, name in _ENCODINGS.items() if re.match(pattern, head))
+    encoding = json.detect_encoding(head)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
     data, line = head, 1
     while True:
@@ -53,7 +48,7 @@ def decode_pieces(head: bytes, read: Callable[[int], bytes]) -> Iterator[str]:
             raise at_line(
                 line + error.object.count(b"\n", 0, error.start),
                 "is not in the UTF-8 or UTF-16 encoding: it has the bytes "
-                f"{error.object[error.start :][:8]!r}. Save the file as UTF-8.",
+                f"{error.object[error.start : error.end]!r}. Save the file as UTF-8.",
             ) from None
         line += text.count("\n")
         if text:

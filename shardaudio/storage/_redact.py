@@ -13,6 +13,7 @@ _HIDDEN = "***"
 # A password may hold a slash. What looks like a port is none.
 _USER_INFO = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]*:(?!\d*[/:]|:)[^\s@]*)@")
 _QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]*")
+_SPACED_QUERY = re.compile(r"(://[^?\t\n]{0,2000})\?[^\s\"]*")  # A file's name may hold spaces.
 # Outside HTTP, a `?` with no `=` after it is a wildcard or part of a name.
 _WHOLE_QUERY = re.compile(r"(https?://[^?]*(?=\?)|://[^?]*(?=\?.*=)).*", re.IGNORECASE | re.DOTALL)
 _ASSIGNMENT = re.compile(r"(?s)\w+=.*")
@@ -34,6 +35,12 @@ _SIGNING_PARAMETER = re.compile(
     r"|policy|s[eptvr]|s[pk]r|sk[a-z]+",
     re.IGNORECASE,
 )
+# Those that are secrets themselves, without the look-alikes such as `author` and `keyword`.
+_SECRET_PARAMETER = re.compile(
+    r"[?&;](x-(amz|goog|oss)-[\w-]*|[\w-]*(signature|token|key|keyid|secret|credentials?)"
+    r"|sig|sign|auth|authorization|pass|passwd|password|pwd|policy|hmac|jwt)=",
+    re.IGNORECASE,
+)
 
 
 def _is_command(url: str) -> bool:
@@ -49,6 +56,20 @@ def redact(url: str) -> str:
 
 def _redact_url(url: str) -> str:
     return _WHOLE_QUERY.sub(r"\1", _USER_INFO.sub("", url)) if "://" in url else url
+
+
+def without_secrets(text: str) -> str:
+    """For a user's data: URLs lose their user, their password, and a query that signs them.
+
+    Any other query, as in `watch?v=abc`, is part of the data.
+    """
+
+    def without_signature(url: re.Match[str]) -> str:
+        return url[1] if _SECRET_PARAMETER.search(url[0], len(url[1])) else url[0]
+
+    if "://" not in text:
+        return text
+    return _SPACED_QUERY.sub(without_signature, _USER_INFO.sub("", text))
 
 
 def unsigned(url: str) -> str:

@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.resume import check_resume
 from support.shards import clip_members, keys_of, members_of, tar_bytes, write, zip_bytes
 from support.sounds import encode, reference, signal
 from torch.utils.data import DataLoader, DistributedSampler
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import shardaudio as sa
 from shardaudio.archive._keys import Naming
 from shardaudio.archive._reader import read_shard
+from shardaudio.storage._local_file import open_local
 from shardaudio.storage._ranges import LocalRanges
 
 MEMBERS = [member for n in range(6) for member in clip_members(f"d/k{n}", 900 + 100 * n, seed=n)]
@@ -66,7 +68,7 @@ def test_any_order_of_names_gives_the_stream_s_samples_or_its_refusal(
     members = [(name, bytes([n])) for n, name in enumerate(names)]
     url = write(tmp_path_factory.mktemp("order") / "s", PACKERS[kind](members))
     try:
-        with open(url, "rb") as file:
+        with open_local(url) as file:
             origin = {"__url__": url, "__local_path__": url}
             expected = [result for _, result in read_shard(file, Naming(), origin)]
     except sa.ShardError as error:
@@ -195,6 +197,20 @@ def test_crops_follow_torchs_seed(workers, corpus):
     assert crops() != first
     torch.set_rng_state(checkpoint)
     assert crops() == second
+
+
+@pytest.mark.filterwarnings("ignore:.*resume replays the epoch")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_crops_repeat_after_a_resume(workers, corpus):
+    def make():
+        torch.manual_seed(1)
+        ds = sa.Shards(corpus[0][0], decode=sa.Audio(crop_seconds=0.01))
+        return sa.WebLoader(ds, batch_size=None, shuffle=True, num_workers=workers)
+
+    epochs = check_resume(make, epochs=1, every=3)
+    first, second = ({s["__key__"]: s["flac"] for s in epoch} for epoch in epochs)
+    assert first.keys() == second.keys()
+    assert first != second
 
 
 def test_a_stream_is_a_file_of_its_own(tmp_path, recording):
