@@ -169,9 +169,8 @@ def stock_filesystem(url: str, access: Access) -> tuple[Any, str]:
     options = dict(access.storage_options or {})
     protocol = protocol_of(url)
     if protocol in HTTP:
-        return fsspec.filesystem(
-            "http", **_with_our_settings(protocol, options, access.timeout)
-        ), url
+        options = _with_our_settings(protocol, options, access.timeout)
+        return fsspec.filesystem("http", **options), url
     inner = url.rpartition("::")[2].partition("://")[0]
     if inner in S3:
         _follow_aws_settings()

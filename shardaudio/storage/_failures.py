@@ -60,6 +60,7 @@ _STALE_ADVICE = (
     "endpoint. Keys that change during a run must come from the AWS credentials file, a role or a "
     "credential_process, and not from storage_options or variables."
 )
+_PROXY = "the proxy that http_proxy or https_proxy names, or no_proxy"
 _PACKAGES = {
     **dict.fromkeys(S3, ("s3fs", "s3")),
     **dict.fromkeys(HTTP, ("aiohttp", "http")),
@@ -151,21 +152,27 @@ def diagnose(
     if isinstance(error, StorageError):
         failure = Failure(error, Outlook.FINAL, str(error))
     elif refusal := refusal_in(error):
-        failure = _refused(*refusal, url, doing)
+        is_tunnel = any(type(each).__name__ == "ClientHttpProxyError" for each in _chain(error))
+        failure = _refused(*refusal, url, doing, is_proxy=is_tunnel or refusal[0] == 407)
     else:
         failure = _failed(error, url, options, doing)
     failure.error.url = failure.error.url or redact(url)
     return failure
 
 
-def _refused(status: int, code: str, headers: Mapping[str, str], url: str, doing: str) -> Failure:
+def _refused(
+    status: int, code: str, headers: Mapping[str, str], url: str, doing: str, is_proxy: bool
+) -> Failure:
     cause, outlook, protocol = f"{status} {code}".strip(), Outlook.FINAL, last_protocol(url)
+    is_passing = status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING_CODES
+    if is_proxy and not is_passing:
+        error = StorageError(f"{doing} failed: the proxy answered {cause}. Check {_PROXY}.")
     # The hub hides whether a repository exists from those who are not logged in.
-    if status == 404 or (protocol == HUB and status == 401 and code != "GatedRepo"):
+    elif status == 404 or (protocol == HUB and status == 401 and code != "GatedRepo"):
         fix = "Check the bucket, the key and the endpoint." if protocol in S3 else "Check the URL."
         if protocol == HUB:
             fix += " A private repository needs HF_TOKEN, or `hf auth login`."
-        error: StorageError = ShardNotFoundError(f"it was not found ({cause}). {fix}")
+        error = ShardNotFoundError(f"it was not found ({cause}). {fix}")
     elif protocol in S3 and code in _STALE_CODES:
         outlook = Outlook.STALE_KEYS
         error = StorageError(f"access was denied ({cause}). {_STALE_ADVICE}")
@@ -177,7 +184,7 @@ def _refused(status: int, code: str, headers: Mapping[str, str], url: str, doing
             f"{doing} failed: the server answered {cause}. Check the URL, the endpoint and the "
             "server."
         )
-        if status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING_CODES:
+        if is_passing:
             outlook = Outlook.PASSING
         elif protocol in S3 and status == 400 and not code:  # A reply to HEAD names no cause.
             outlook = Outlook.STALE_KEYS
@@ -237,7 +244,7 @@ def _failed(error: Exception, url: str, options: Mapping[str, Any] | None, doing
             "endpoint_url or AWS_ENDPOINT_URL" if protocol in S3 else "the URL's host and port"
         )
         if names & {"ClientProxyConnectionError", "ProxyConnectionError"}:
-            address = "the proxy that http_proxy or https_proxy names, or no_proxy"
+            address = _PROXY
         fix = f"The server cannot be reached. Check {address}, and that it is running."
     elif names & _BROKEN_CONNECTION:
         outlook, fix = Outlook.PASSING, "Check the server and the network."

@@ -53,7 +53,7 @@ class Fetch:
 
     @property
     def stop(self) -> int | None:
-        return None if self._remote.has_ranges is False else self._stop
+        return self._stop if self._remote.allows_pieces else None
 
     def covers(self, position: int) -> bool:
         """Whether that byte is held, or comes sooner than a new request would bring it."""

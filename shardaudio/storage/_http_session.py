@@ -13,7 +13,8 @@ import urllib.request
 from typing import Any
 from urllib.parse import quote
 
-_UNQUOTED = re.compile(r"[^A-Za-z0-9\-._~:/?@!$&'()*+,;=%]|%(?![0-9A-Fa-f]{2})")
+_UNQUOTED = re.compile(r'[^!-~]|["<>]|%(?![0-9A-Fa-f]{2})')
+"""What cannot be sent as it is."""
 
 
 async def http_session(**options: Any) -> Any:

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..errors import StorageError
+
 _held_over_fork: dict[int, Any] = {}
 
 
@@ -39,10 +41,13 @@ def forget_all(is_spent: Callable[[Any], bool]) -> None:
             cache.pop(key, None)
 
 
-def forget(filesystem: Any) -> None:
-    """After a failure, it may hold a dead connection."""
+def forget_after(error: Exception, filesystem: Any) -> bool:
+    """A failure other than a server's answer may have left a dead connection. True if so."""
+    if isinstance(error, FileNotFoundError | PermissionError | StorageError):
+        return False
     lowest = list(layers_of(filesystem))[-1]
     forget_all(lambda layer: layer is lowest)
+    return True
 
 
 def _hold_kept() -> None:

@@ -47,8 +47,14 @@ class RemoteObject:
         self.size: int | None = version.size if version else None
         self.stamp: str | None = version.stamp if version else None
         self.has_ranges: bool | None = None
+        self._is_weak: bool | None = None
         self._tally = tally
         self._step_bytes = step_bytes
+
+    @property
+    def allows_pieces(self) -> bool:
+        """Whether a reader may go on from one transfer's last byte to another's first."""
+        return self.has_ranges is not False and not self._is_weak
 
     def transport(self) -> Transport:
         """Call it outside the background thread, which a fork must not catch in an import."""
@@ -63,6 +69,8 @@ class RemoteObject:
         if (stated and stated != self.stamp) or len(sizes) > 1:
             raise replaced()
         self.size, self.stamp = next(iter(sizes), None), self.stamp or head.stamp
+        if self._is_weak is None:
+            self._is_weak = head.is_weak
 
     def _vouches(self, head: Head) -> bool:
         """Whether a reply has the strong ETag without which ranges are not simply joined.
@@ -83,7 +91,8 @@ class RemoteObject:
                 head = await transport.head()
             except Exception as error:
                 failure = diagnose(error, self.url, self.access.storage_options)
-                if failure.outlook is Outlook.FINAL and failure.error.status != 404:
+                is_refused = failure.outlook in (Outlook.FINAL, Outlook.STALE_KEYS)
+                if is_refused and failure.error.status != 404:
                     break  # Some servers lack HEAD, and only the reply to a GET gives a reason.
                 pause = patience.pause_after(error, was_awaited and is_awaited())
                 if failure.error.status == _SERVER_ERROR:
@@ -110,7 +119,7 @@ class RemoteObject:
     ) -> AsyncGenerator[bytes, None]:
         """The bytes from `start` to `stop` or the object's end, each once.
 
-        With `may_overrun`, a server that has no ranges is read to the end.
+        With `may_overrun`, an object that allows no pieces is read to the end.
         """
         patience = Patience(self.url, self.access, self._tally)
         seen = _Seen(start)
@@ -120,7 +129,7 @@ class RemoteObject:
                 head, body = await transport.get(first, stop)
                 with contextlib.closing(body):
                     self._accept(head, first, stop)
-                    stop = None if may_overrun and not self.has_ranges else stop
+                    stop = None if may_overrun and not self.allows_pieces else stop
                     if not seen.restart(head, first, self._vouches(head)):
                         continue
                     while not self._is_past(seen.end, stop) and (data := await body.read()):

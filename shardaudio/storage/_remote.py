@@ -13,7 +13,7 @@ from ._access import Access
 from ._budget import Share
 from ._clients import S3, own_filesystem, protocol_of, raise_unless_missing, stock_filesystem
 from ._failures import diagnose
-from ._instances import forget
+from ._instances import forget_after
 from ._local import HAS_LOCKS, local_path, open_path
 from ._loop import Job
 from ._object import RemoteObject, Version
@@ -109,12 +109,23 @@ class RemoteRanges:
 
 
 @contextlib.contextmanager
+def _using(url: str, access: Access) -> Iterator[tuple[Any, str]]:
+    filesystem, path = stock_filesystem(url, access)
+    try:
+        yield filesystem, path
+    except Exception as error:
+        forget_after(error, filesystem)
+        raise
+
+
+@contextlib.contextmanager
 def reaching(
     url: str, options: Mapping[str, Any] | None, doing: str = "reading"
 ) -> Iterator[tuple[Any, str]]:
     """The URL's filesystem, with its own retries, and path. Failures within become our errors."""
     try:
-        yield stock_filesystem(url, Access(options, cache_size=0))
+        with _using(url, Access(options, cache_size=0)) as place:
+            yield place
     except Exception as error:
         raise diagnose(error, url, options, doing).error from None
 
@@ -136,13 +147,8 @@ def with_filesystem(
     access = Access(options, cache_size=0)
 
     def attempt() -> T:
-        filesystem, path = stock_filesystem(url, access)
-        try:
-            return work(filesystem, path)
-        except Exception as error:
-            if not isinstance(error, FileNotFoundError):
-                forget(filesystem)
-            raise
+        with _using(url, access) as place:
+            return work(*place)
 
     return retrying(url, access, attempt, doing)
 

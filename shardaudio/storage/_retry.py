@@ -66,7 +66,7 @@ class Patience:
         given up: the outage may be over by the time that it is needed.
         """
         failure = diagnose(error, self._url, self._access.storage_options, self._doing)
-        if failure.outlook is Outlook.STALE_KEYS and not self._has_renewed:
+        if failure.outlook is Outlook.STALE_KEYS and not (self._has_renewed and is_awaited):
             self._has_renewed = True
             renew_s3_clients()
         elif failure.outlook in (Outlook.FINAL, Outlook.STALE_KEYS):

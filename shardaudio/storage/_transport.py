@@ -18,7 +18,7 @@ from ._access import Access
 from ._clients import HTTP, HUB, S3, own_filesystem, protocol_of, stock_filesystem
 from ._http import Http
 from ._hub import Hub
-from ._instances import fields_of, forget, layers_of
+from ._instances import fields_of, forget_after, layers_of
 from ._loop import in_thread
 from ._reply import Body, Head, Response, parse_head, range_header, replaced
 
@@ -99,8 +99,7 @@ class _Files:
         try:
             return await asyncio.wait_for(in_thread(call), self._access.timeout)
         except Exception as error:
-            if self._place and not isinstance(error, FileNotFoundError):
-                forget(self._place[0])
+            if self._place and forget_after(error, self._place[0]):
                 self._place = None
             raise
 

@@ -151,8 +151,8 @@ class Bucket:
     def url(self, key):
         return f"s3://{self.name}/{key}"
 
-    def signed_url(self, key):
-        return _client().generate_presigned_url("get_object", {"Bucket": self.name, "Key": key})
+    def signed_url(self, key, method="get_object"):
+        return _client().generate_presigned_url(method, {"Bucket": self.name, "Key": key})
 
     def put(self, key, data):
         _client().put_object(Bucket=self.name, Key=key, Body=data)

@@ -25,6 +25,7 @@ class Fault:
     kind: int | str
     after: int | None = None
     headers: tuple = ()
+    body: bytes = b""
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Request:
     path: str
     headers: dict
     start: int = 0
+    body: bytes = b""
     sent: int = 0
     fault: Fault | None = None
     """One that struck."""
@@ -41,6 +43,7 @@ class Request:
 class Server(http.server.ThreadingHTTPServer):
     """Serves {path: bytes or an HTTP status}, or is a proxy for the endpoint `upstream`.
 
+    `etag` may be a function of a `Request`, which gives the headers that state the version.
     `faults` is a list, used up by the GET requests in turn, or a function of a `Request`. Without
     `length`, the end of a body is marked by "chunked" or by "close". `delay` is added to each
     request, and `rate` is the bytes a second of one link that all connections share.
@@ -127,21 +130,23 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         request = Request(self.command, self.path, dict(self.headers))
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         request.start = int(wanted[1]) if wanted else 0
+        request.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.next_fault(request)
         time.sleep(self.server.delay)
         if fault and isinstance(fault.kind, int):
             request.fault = fault
-            self._begin(fault.kind, [("Content-Length", 0), *fault.headers])
+            self._begin(fault.kind, [("Content-Length", len(fault.body)), *fault.headers])
+            self.wfile.write(b"" if self.command == "HEAD" else fault.body)
             return
         if fault and fault.after is None:
             self._strike(request, fault)
-        with self._forward() if self.server.upstream else self._look_up(wanted) as reply:
-            status, headers, chunks = reply
+        reply = self._forward(request) if self.server.upstream else self._look_up(request, wanted)
+        with reply as (status, headers, chunks):
             self._begin(status, headers)
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self._send(request, fault, chunks, ("Transfer-Encoding", "chunked") in headers)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_DELETE = do_CONNECT = do_GET
 
     def _begin(self, status, headers):
         self.send_response_only(status)
@@ -179,18 +184,22 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         raise ConnectionAbortedError
 
     @contextlib.contextmanager
-    def _forward(self):
+    def _forward(self, request):
         host = self.server.upstream.removeprefix("http://")
         with contextlib.closing(http.client.HTTPConnection(host)) as connection:
-            connection.request(self.command, self.path, headers=dict(self.headers))
+            connection.request(self.command, self.path, request.body or None, request.headers)
             reply = connection.getresponse()
             yield reply.status, reply.getheaders(), iter(lambda: reply.read(STEP_BYTES), b"")
 
     @contextlib.contextmanager
-    def _look_up(self, wanted):
+    def _look_up(self, request, wanted):
         server = self.server
         data = server.files.get(self.path, server.files.get(self.path.partition("?")[0], 404))
-        if self.command == "HEAD" and not server.head:
+        if self.command == "PUT":
+            server.files[self.path], data = request.body, 201
+        elif self.command == "DELETE":
+            data = 204 if server.files.pop(self.path, None) else 404
+        elif self.command == "HEAD" and not server.head:
             data = 501
         elif server.ranges and wanted and not isinstance(data, int) and int(wanted[1]) >= len(data):
             data = 416
@@ -198,7 +207,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             yield data, [("Content-Length", 0)], []
             return
         status, headers, start, stop = 200, [], 0, len(data)
-        if server.etag:
+        if callable(server.etag):
+            headers += server.etag(request)
+        elif server.etag:
             headers.append(("ETag", f'"{hashlib.sha1(data).hexdigest()}"'))
         if server.ranges:
             headers.append(("Accept-Ranges", "bytes"))
