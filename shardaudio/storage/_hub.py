@@ -51,17 +51,24 @@ class Hub:
         return await asyncio.wait_for(in_thread(self._locate), self._timeout)
 
     async def head(self) -> Head:
-        return await (await self._download()).head()
+        download = await self._download()
+        head = await download.head()
+        self._keep_link(download, head)
+        return head
 
     async def get(self, start: int, stop: int | None) -> tuple[Head, Body]:
         if link := _links.get((self._url, self._stamp)):
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # It may have expired.
                 return await Http(self._client, link, self._step_bytes).get(start, stop)
             _links.pop((self._url, self._stamp), None)
         download = await self._download()
         head, body = await download.get(start, stop)
+        self._keep_link(download, head)
+        return head, body
+
+    def _keep_link(self, download: Http, head: Head) -> None:
+        self._stamp = self._stamp or head.stamp
         if download.redirected_to and head.stamp:
             if len(_links) >= _MOST_LINKS:
                 _links.clear()
             _links[self._url, head.stamp] = download.redirected_to
-        return head, body

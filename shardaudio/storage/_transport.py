@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 
 from ..errors import StorageError
 from ._access import Access
-from ._clients import HTTP, HUB, S3, own_filesystem, protocol_of, stock_filesystem
+from ._clients import HTTP, HUB, S3, own_filesystem, protocol_of, shared_filesystem
 from ._http import Http
 from ._hub import Hub
 from ._instances import fields_of, forget_after, layers_of
@@ -92,7 +92,7 @@ class _Files:
 
     async def _call(self, function: Callable[[Any, str], T]) -> T:
         def call() -> T:
-            self._place = place = self._place or stock_filesystem(self._url, self._access)
+            self._place = place = self._place or shared_filesystem(self._url, self._access)
             with _lock_of(place[0]):
                 return function(*place)
 

@@ -254,6 +254,13 @@ def test_a_change_is_noticed_where_only_get_has_an_etag(tmp_path):
         assert "replaced" in report(lambda: shards[0], sa.ShardAudioError)
 
 
+def test_random_access_notices_other_members_under_the_same_weak_etag():
+    with Server({"/a.tar": TAR}, etag=weak) as server:
+        shards = sa.Shards(f"{server.url}/a.tar", workers=1)
+        server.files["/a.tar"] = tar_bytes(MEMBERS[::-1])
+        assert "replaced" in report(lambda: shards[2], sa.ShardError)
+
+
 def write_members(writer):
     with writer:
         for name, data in MEMBERS:

@@ -50,6 +50,7 @@ def test_wildcards_workers_and_the_cache_work(hub, tmp_path):
     loader = sa.WebLoader(samples, batch_size=None, num_workers=2)
     assert sorted(members_of(loader)) == MEMBERS
     assert len(hub.api_calls) <= listing_calls + 2 <= 6
+    assert len(hub.front.requests) - len(hub.api_calls) <= 2 * 3
     sent = hub.store.sent
     assert members_of(samples) == MEMBERS
     assert hub.store.sent == sent

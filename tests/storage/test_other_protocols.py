@@ -35,6 +35,15 @@ def test_a_dropped_sftp_connection_is_made_again(workers, sftp):
     assert members_of(loader) == MEMBERS
 
 
+def test_many_shards_share_a_few_sftp_logins(sftp, tmp_path):
+    for number in range(24):
+        (tmp_path / f"{number}.tar").write_bytes(tar_bytes([MEMBERS[number % 12]]))
+    url = sftp.url + "/{0..23}.tar"
+    samples = sa.WebDataset(url, storage_options=sftp.options, shardshuffle=False)
+    assert members_of(samples) == 2 * MEMBERS
+    assert len(sftp.sockets) <= 4
+
+
 def test_random_access_outlasts_an_sftp_hang_up(sftp):
     shards = sa.Shards(f"{sftp.url}/corpus/x/a.tar", storage_options=sftp.options, workers=1)
     for number in (3, 7):

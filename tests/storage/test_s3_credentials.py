@@ -63,12 +63,16 @@ def rotate(request, store, monkeypatch, tmp_path):
         store.key = key
 
     if request.param == "process":
-        (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/keys.json")
+        (tmp_path / "config").write_text(
+            f"[default]\ncredential_process = cat {tmp_path}/keys.json"
+        )
     rotate("first")
     return rotate
 
 
-@pytest.mark.parametrize("fault", [refusal(400, "ExpiredToken"), refusal(403, "InvalidAccessKeyId")])
+@pytest.mark.parametrize(
+    "fault", [refusal(400, "ExpiredToken"), refusal(403, "InvalidAccessKeyId")]
+)
 def test_a_pass_goes_on_with_new_keys(fault, store, rotate, caplog, monkeypatch):
     unraisable, store.refusal = [], fault
     monkeypatch.setattr(sys, "unraisablehook", unraisable.append)

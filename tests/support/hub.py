@@ -45,6 +45,8 @@ class Hub:
             f"Bearer {TOKEN}"
         ) or not re.match("(/api)?/datasets/org/corpus", path):
             return Fault(401, headers=[("X-Error-Code", "RepoNotFound")])
+        if "/tree/main/" in path:
+            return Fault(404, headers=[("X-Error-Code", "EntryNotFound")])
         if "/tree/" in path:
             listing = [
                 {"type": "file", "path": name, "size": len(data), "oid": str(hash(data))}
