@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import StorageError
 from ._access import TIMEOUT_SECONDS, Access
 from ._http_session import http_session
-from ._instances import forget_all, shared_by_threads
+from ._instances import forget_all
 from ._loop import Job, event_loop
 
 HTTP, S3, HUB = ("http", "https"), ("s3", "s3a"), "hf"
@@ -162,11 +162,11 @@ def _with_our_settings(
     return options | {name: theirs | ours if timeout else ours | theirs}
 
 
-def stock_filesystem(url: str, access: Access) -> tuple[Any, str]:
+def stock_filesystem(url: str, access: Access, **extra: Any) -> tuple[Any, str]:
     """Any URL's filesystem as fsspec makes it, with its own retries, and the path in it."""
     import fsspec
 
-    options = dict(access.storage_options or {})
+    options = dict(access.storage_options or {}) | extra
     protocol = protocol_of(url)
     if protocol in HTTP:
         options = _with_our_settings(protocol, options, access.timeout)
@@ -178,19 +178,3 @@ def stock_filesystem(url: str, access: Access) -> tuple[Any, str]:
         options[inner] = _with_our_settings(inner, dict(options.get(inner, {})), access.timeout)
     filesystem, path = fsspec.core.url_to_fs(url, **options)
     return filesystem, path
-
-
-def shared_filesystem(url: str, access: Access) -> tuple[Any, str]:
-    """As `stock_filesystem`, for short-lived threads, each of which would log in to SFTP anew."""
-    import fsspec
-    from fsspec.utils import tokenize
-
-    protocol = protocol_of(url)
-    kind = fsspec.get_filesystem_class(protocol) if protocol else None
-    if kind is None or kind.async_impl or not kind.cachable:
-        return stock_filesystem(url, access)
-    key = event_loop(), kind, tokenize(kind._get_kwargs_from_urls(url)), settings_token(access)
-    filesystem = shared_by_threads.get(key)
-    if filesystem is None:
-        filesystem = shared_by_threads.setdefault(key, stock_filesystem(url, access)[0])
-    return filesystem, filesystem._strip_protocol(url)

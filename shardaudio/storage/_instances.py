@@ -10,8 +10,6 @@ from typing import Any
 from ..errors import StorageError
 
 _held_over_fork: dict[int, Any] = {}
-shared_by_threads: dict[object, Any] = {}
-"""Ours, where fsspec would keep one for each thread."""
 
 
 def fields_of(filesystem: Any) -> dict[str, Any]:
@@ -28,7 +26,7 @@ def layers_of(filesystem: Any) -> Iterator[Any]:
         filesystem = fields.get("fs") or getattr(fields.get("of"), "fs", None)
 
 
-def _kept(module: str, base: str) -> Iterator[tuple[dict[object, Any], object, Any]]:
+def _kept(module: str, base: str) -> Iterator[tuple[dict[str, Any], str, Any]]:
     """Each instance of a subclass of `base`, after its cache and its key there."""
     kinds = [getattr(sys.modules.get(module), base, None)]
     while kinds and (kind := kinds.pop()):
@@ -38,8 +36,7 @@ def _kept(module: str, base: str) -> Iterator[tuple[dict[object, Any], object, A
 
 def forget_all(is_spent: Callable[[Any], bool]) -> None:
     """fsspec will make these anew, and the chains that rest on them. Their users may go on."""
-    shared = [(shared_by_threads, *item) for item in list(shared_by_threads.items())]
-    for cache, key, filesystem in [*shared, *_kept("fsspec", "AbstractFileSystem")]:
+    for cache, key, filesystem in _kept("fsspec", "AbstractFileSystem"):
         if any(map(is_spent, layers_of(filesystem))):
             cache.pop(key, None)
 

@@ -15,11 +15,12 @@ from typing import Any, Protocol, TypeVar
 
 from ..errors import StorageError
 from ._access import Access
-from ._clients import HTTP, HUB, S3, own_filesystem, protocol_of, shared_filesystem
+from ._clients import HTTP, HUB, S3, own_filesystem, protocol_of
 from ._http import Http
 from ._hub import Hub
 from ._instances import fields_of, forget_after, layers_of
 from ._loop import in_thread
+from ._pool import Loan
 from ._reply import Body, Head, Response, parse_head, range_header, replaced
 
 T = TypeVar("T")
@@ -88,19 +89,23 @@ class _Files:
         self._url = url
         self._access = access
         self._step_bytes = step_bytes
-        self._place: tuple[Any, str] | None = None
+        self._loan: Loan | None = None
+        self._has_failed = False
 
     async def _call(self, function: Callable[[Any, str], T]) -> T:
         def call() -> T:
-            self._place = place = self._place or shared_filesystem(self._url, self._access)
-            with _lock_of(place[0]):
-                return function(*place)
+            # After a failure, idle filesystems may hold dead connections too.
+            self._loan = loan = self._loan or Loan(self._url, self._access, self._has_failed)
+            with _lock_of(loan.filesystem):
+                return function(loan.filesystem, loan.path)
 
         try:
             return await asyncio.wait_for(in_thread(call), self._access.timeout)
         except Exception as error:
-            if self._place and forget_after(error, self._place[0]):
-                self._place = None
+            loan, self._loan = self._loan, None
+            if loan is not None:  # The error's traceback would hold it for long.
+                self._has_failed = forget_after(error, loan.filesystem)
+                loan.end(is_sound=not self._has_failed)
             raise
 
     async def head(self) -> Head:

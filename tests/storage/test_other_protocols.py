@@ -41,7 +41,7 @@ def test_many_shards_share_a_few_sftp_logins(sftp, tmp_path):
     url = sftp.url + "/{0..23}.tar"
     samples = sa.WebDataset(url, storage_options=sftp.options, shardshuffle=False)
     assert members_of(samples) == 2 * MEMBERS
-    assert len(sftp.sockets) <= 4
+    assert len(sftp.sockets) <= 8
 
 
 def test_random_access_outlasts_an_sftp_hang_up(sftp):
