@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("hasty")
 def hub(monkeypatch):
     # With telemetry on, the library also calls its default endpoint.
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     with Hub(dict(SHARDS)) as hub:
         yield hub
 

@@ -15,6 +15,8 @@ import shardaudio as sa
 
 MEMBERS = random_members(12, 400_000)
 TAR = tar_bytes(MEMBERS)
+LISTING = f"""<ListBucketResult><KeyCount>1</KeyCount>
+<Contents><Key>a.tar</Key><Size>{len(TAR)}</Size></Contents></ListBucketResult>"""
 pytestmark = pytest.mark.usefixtures("hasty")
 
 
@@ -31,7 +33,10 @@ class Store(Server):
 
     def _check_key(self, request):
         key = re.search(r"Credential=(\w+)/", request.headers["Authorization"])[1]
-        return None if key == self.key else self.refusal
+        if key != self.key:
+            return self.refusal
+        is_listing = re.search(r"list-type=2.*prefix=a?(&|$)", request.path)
+        return Fault(200, body=LISTING.encode()) if is_listing else None
 
 
 @pytest.fixture
@@ -102,6 +107,8 @@ def test_every_way_of_reading_and_writing_follows_new_keys(store, rotate, tmp_pa
             lambda: members_of(sa.WebDataset("s3://b/a.tar")),
             lambda: members_of(sa.WebDataset("s3://b/a.tar", cache_dir=tmp_path / "cache")),
             lambda: members_of(shards[n] for n in range(12)),
+            lambda: members_of(sa.WebDataset("s3://b/*.tar")),
+            lambda: members_of(sa.WebDataset("simplecache::s3://b/a.tar")),
             write,
         ]
     ):
