@@ -95,6 +95,12 @@ def test_shard_case(case):
         assert sample["json"] == {"n": index, "text": "café 語"}
 
 
+@pytest.mark.parametrize("case", cases("archives"))
+@pytest.mark.parametrize("reader", [sa.WebDataset, sa.Shards])
+def test_archive_case(case, reader):
+    assert keys_of(reader(shared("cases/archives") / case["file"])) == case["keys"]
+
+
 @pytest.mark.parametrize("case", cases("labels"))
 def test_label_case(case):
     folder = shared("cases/labels") / case["folder"]
