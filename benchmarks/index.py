@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import shardaudio as sa
-from shardaudio.archive._index_store import portable_index
+from shardaudio.index._store import portable_index
 from shardaudio.storage._address import Address
 
 PER_SHARD = 10_000

@@ -21,8 +21,8 @@ import torch
 import webdataset
 
 import shardaudio as sa
-from shardaudio.archive._keys import Naming
-from shardaudio.archive._reader import read_shard
+from shardaudio.formats._keys import Naming
+from shardaudio.formats._reader import read_shard
 from shardaudio.runner._pipeline_iterator import PipelineIterator
 from shardaudio.storage._open import open_url
 

@@ -30,8 +30,8 @@ import soundfile
 import webdataset
 
 import shardaudio as sa
-from shardaudio.archive._keys import Naming
-from shardaudio.archive._survey import Survey
+from shardaudio.formats._keys import Naming
+from shardaudio.formats.tar._survey import Survey
 from shardaudio.storage._local_file import LocalFile
 
 MOST_GROWTH = 15

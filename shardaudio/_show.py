@@ -14,7 +14,6 @@ import torch
 
 from ._arguments import check_count, check_seconds
 from ._sources import open_source
-from .archive._text import decode_text, parse_json
 from .audio._clip import Clip, Samples
 from .audio._encode import encode_audio, nearest_rate
 from .audio._probe import has_audio_extension, looks_like_audio, open_clip
@@ -22,6 +21,7 @@ from .audio._render import Rendering
 from .decoding._clips import is_decoded, open_field
 from .decoding._segments import Segment, raw_members
 from .errors import SampleError, ShardAudioError
+from .formats._text import decode_text, parse_json
 from .storage._redact import redact
 
 _MOST_CHARACTERS = 2000

@@ -15,8 +15,8 @@ from .errors import ShardAudioError, StorageError
 from .storage._open import local_path, open_path, open_url
 from .storage._ranges import Window, window_on
 from .storage._redact import name_in_errors
-from .storage._remote_stream import Plan
 from .storage._stream import adapt, can_seek, read_failure
+from .storage.remote._stream import Plan
 
 _READ_BYTES = 1 << 20
 _AT_ONCE_BYTES = 8 << 20

@@ -1,7 +1,7 @@
 """`webdataset.writer`, with our own versions of the names listed here."""
 
-from ._writer import ShardWriter, TarWriter, make_encoder
 from .compat._forward import forward_to
+from .compat._writer import ShardWriter, TarWriter, make_encoder
 
 __all__ = ["ShardWriter", "TarWriter", "make_encoder"]
 __getattr__ = forward_to(__name__)

@@ -24,8 +24,8 @@ from support.shards import COMPRESSORS, keys_of, tar_bytes, write, zip_bytes
 from support.sounds import encode, signal
 
 import shardaudio as sa
-from shardaudio.archive._groups import bring_together
-from shardaudio.archive._keys import Naming
+from shardaudio.formats._groups import bring_together
+from shardaudio.formats._keys import Naming
 from shardaudio.storage._urls import expand_urls
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -15,7 +15,7 @@ from support.server import Server
 from support.shards import keys_of, tar_bytes
 
 import shardaudio as sa
-from shardaudio.archive import _write_set
+from shardaudio.writing import _shard_set as _write_set
 
 
 class Place:
@@ -142,7 +142,7 @@ def test_a_run_that_lost_a_shard_replaces_nothing_though_it_went_on(keys, disk, 
             writer.write({"__key__": key, "txt": ""})
         if keys == "AB":
             writer.next_stream()
-        monkeypatch.setattr("shardaudio.archive._write.TarStream.append", lambda *_: 1 / 0)
+        monkeypatch.setattr("shardaudio.writing._tar_stream.TarStream.append", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             writer.write({"__key__": "D", "txt": ""})
     assert disk.keys() == "abcdef"

@@ -372,7 +372,7 @@ def test_of_two_writers_of_one_name_the_first_to_close_wins(is_a_race, tmp_path,
     first.write({"__key__": "first", "txt": ""})
     first.close()
     if is_a_race:
-        monkeypatch.setattr("shardaudio.archive._write_shard.compare", lambda *_: "nothing")
+        monkeypatch.setattr("shardaudio.writing._publish.compare", lambda *_: "nothing")
     with pytest.raises(sa.StorageError, match="exists"):
         last.close()
     assert keys_in(tmp_path / "s.tar") == ["first"]

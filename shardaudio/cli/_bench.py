@@ -11,14 +11,14 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
-from ..archive._keys import Naming
-from ..archive._reader import read_shard
-from ..archive._samples import Sample
 from ..audio._backend import backend
 from ..audio._probe import clip_names, open_clip
 from ..audio._render import Rendering
 from ..audio._source import MemorySource
 from ..errors import SampleError, ShardAudioError
+from ..formats._keys import Naming
+from ..formats._reader import read_shard
+from ..formats._samples import Sample
 from ..storage._open import open_url
 from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, cores, positive, shard_urls

@@ -13,8 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._limits import check_unpacked
-from ..archive._compression import gunzip
-from ..archive._text import decode_text, parse_json
 from ..audio._clip import AudioMetaData, Clip, NoSoundError, damaged
 from ..audio._encode import pcm_bytes
 from ..audio._flac import FlacClip
@@ -23,6 +21,8 @@ from ..audio._render import Rendering
 from ..audio._source import MemorySource
 from ..audio._tags import skip_id3v2
 from ..errors import AudioError, SampleError, ShardAudioError
+from ..formats._compression import gunzip
+from ..formats._text import decode_text, parse_json
 
 _BLOCK_SAMPLES = 1 << 21
 _FLOAT_BITS = 24

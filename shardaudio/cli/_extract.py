@@ -7,8 +7,8 @@ import fnmatch
 import os
 from pathlib import Path
 
-from ..archive._keys import Name, Naming
 from ..errors import ShardAudioError
+from ..formats._keys import Name, Naming
 from ..storage._local import local_path, replacing
 from ..storage._put import writing
 from ..storage._redact import redact

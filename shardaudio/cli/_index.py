@@ -9,8 +9,8 @@ import os
 import warnings
 from typing import Any
 
-from ..archive._index_store import IndexStore, default_folder
 from ..errors import ShardAudioError
+from ..index._store import IndexStore, default_folder
 from ..storage._address import Address
 from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls

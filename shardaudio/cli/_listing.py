@@ -7,15 +7,15 @@ import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..archive._archive import Archive, MemberError
-from ..archive._detect import open_archive
-from ..archive._extent import open_member
-from ..archive._index_beside import Beside, examine_beside
-from ..archive._keys import Name, Naming
 from ..audio._clip import AudioMetaData, NoSoundError
 from ..audio._probe import clip_names, has_audio_extension, has_video_extension, open_clip
 from ..audio._source import MemorySource, Source, StreamSource
 from ..errors import AudioError, ShardAudioError
+from ..formats._archive import Archive, MemberError
+from ..formats._detect import open_archive
+from ..formats._extent import open_member
+from ..formats._keys import Name, Naming
+from ..index._beside import Beside, examine_beside
 from ..storage._address import Address
 from ..storage._checked import BadCopyError
 from ..storage._open import open_url

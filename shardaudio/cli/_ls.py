@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from ..archive._keys import Naming
+from ..formats._keys import Naming
 from ..storage._redact import redact
 from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
 from ._listing import Field, clips_among, list_shard, seconds_of

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..archive._archive import Archive, MemberError
-from ..archive._detect import open_archive
-from ..archive._groups import bring_together
-from ..archive._index_beside import Beside, Checksums, index_beside
-from ..archive._keys import Name, Naming
-from ..archive._tar import TarArchive
 from ..errors import ShardAudioError, ShardError
+from ..formats._archive import Archive, MemberError
+from ..formats._detect import open_archive
+from ..formats._groups import bring_together
+from ..formats._keys import Name, Naming
+from ..formats.tar._archive import TarArchive
+from ..index._beside import Beside, Checksums, index_beside
 from ..storage._address import Address
 from ..storage._open import local_path, open_url
 from ..storage._redact import redact

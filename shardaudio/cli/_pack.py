@@ -18,14 +18,14 @@ from ..errors import SampleError, ShardNotFoundError
 from ..labels._options import Reading
 from ..storage._open import local_path
 from ..storage._redact import redact
+from ..writing.pack._folder import FolderScan
+from ..writing.pack._items import Item, Recipe
+from ..writing.pack._manifest import is_manifest, manifest_items
+from ..writing.pack._output import Output, open_journal
+from ..writing.pack._run import Limits, PackRun
+from ..writing.pack._spool import spool_shard
 from ._arguments import KEY_RULES, add_common, add_workers, cores, positive, shard_urls
 from ._label_arguments import add_reading, reading_of
-from ._pack_folder import FolderScan
-from ._pack_items import Item, Recipe
-from ._pack_manifest import is_manifest, manifest_items
-from ._pack_output import Output, open_journal
-from ._pack_run import Limits, PackRun
-from ._pack_spool import spool_shard
 from ._report import Problem, Report, UsageError, counted, size_text, warning
 from ._workers import Workers, in_order
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..archive._keys import Naming
+from ..formats._keys import Naming
 from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls
 from ._listing import clips_among, list_shard, seconds_of

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from ..archive._index_beside import Beside, examine_beside
-from ..archive._keys import Name, Naming
-from ..archive._reader import read_shard
 from ..audio._backend import backend
 from ..audio._clip import AudioMetaData
 from ..audio._probe import has_audio_extension, has_video_extension
 from ..errors import ShardAudioError
+from ..formats._keys import Name, Naming
+from ..formats._reader import read_shard
+from ..index._beside import Beside, examine_beside
 from ..storage._open import open_url
 from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls

@@ -10,9 +10,9 @@ from typing import Any
 
 from webdataset import reraise_exception
 
-from ..archive._keys import METADATA_NAMES, Naming
-from ..archive._reader import whole_groups
 from ..engine._scope import Handler, enclosing_scope
+from ..formats._keys import METADATA_NAMES, Naming
+from ..formats._reader import whole_groups
 from ..reading._opener import open_shard
 from ..reading._shard_reader import locate
 from ..storage._address import Address

@@ -11,12 +11,12 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from ..archive._archive import LinkError, MemberError
-from ..archive._detect import open_archive
-from ..archive._index_beside import Checksums
-from ..archive._lookup import IndexLookup
-from ..archive._tar import TarArchive
 from ..errors import ShardAudioError, ShardError
+from ..formats._archive import LinkError, MemberError
+from ..formats._detect import open_archive
+from ..formats.tar._archive import TarArchive
+from ..index._beside import Checksums
+from ..index._lookup import IndexLookup
 from ..reading._shard_reader import locate
 from ..storage._address import Address
 from ..storage._ranges import from_here

@@ -12,15 +12,15 @@ from torch.utils.data import IterDataPipe
 from webdataset import reraise_exception
 
 from .._sources import open_source
-from ..archive._groups import Group
-from ..archive._keys import Name, Naming
-from ..archive._samples import build_samples
 from ..decoding._audio import Audio
 from ..decoding._decoder import Decoder, MemberHandler
 from ..decoding._errors import DecodingError
 from ..decoding._stems import Stems
 from ..engine._closures import portable
 from ..engine._scope import Handler
+from ..formats._groups import Group
+from ..formats._keys import Name, Naming
+from ..formats._samples import build_samples
 
 _NAMING = Naming(skip_meta=None)
 

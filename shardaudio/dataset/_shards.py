@@ -16,11 +16,6 @@ from numpy.typing import NDArray
 
 from .._arguments import check_count
 from .._load import info
-from ..archive._catalog import Catalog
-from ..archive._extent import check_together, open_bytes, open_member, read_member
-from ..archive._index_format import Entry, Member
-from ..archive._index_store import IndexStore, default_folder
-from ..archive._keys import KeyRule, Naming
 from ..audio._clip import AudioMetaData
 from ..audio._probe import clip_names, has_video_extension, open_clip
 from ..audio._render import Rendering
@@ -32,6 +27,11 @@ from ..decoding._segments import Segment
 from ..decoding._stems import Stems
 from ..engine._closures import PicklesClosures
 from ..errors import AudioError, SampleError, ShardAudioError
+from ..formats._extent import check_together, open_bytes, open_member, read_member
+from ..formats._keys import KeyRule, Naming
+from ..index._catalog import Catalog
+from ..index._format import Entry, Member
+from ..index._store import IndexStore, default_folder
 from ..reading._shard_reader import locate, origin_of
 from ..storage._address import Address
 from ..storage._ranges import Ranges

@@ -9,9 +9,9 @@ from typing import Any
 
 from webdataset import reraise_exception, split_by_node, split_by_worker
 
-from ..archive._keys import KeyRule
 from ..engine._lane import LaneFinder
 from ..engine._scope import Handler
+from ..formats._keys import KeyRule
 from ..stages._read_corpus import ReadCorpus
 from ..stages._shard_lists import ResampledShards, SimpleShardList
 from ..stages._shuffle import DetShuffle, Shuffle

@@ -14,9 +14,9 @@ from torch.torch_version import TorchVersion
 from webdataset import autodecode
 
 from .._limits import check_unpacked
-from ..archive._compression import gunzip
-from ..archive._text import decode_text, parse_json
 from ..errors import ShardError
+from ..formats._compression import gunzip
+from ..formats._text import decode_text, parse_json
 
 _STOCK = dict(autodecode.decoders)
 _SAFE_TORCH = "2.10"

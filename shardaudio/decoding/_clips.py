@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..archive._compression import gunzip
 from ..audio._clip import Clip, DecodedClip
 from ..audio._probe import (
     has_audio_extension,
@@ -21,6 +20,7 @@ from ..audio._probe import (
 )
 from ..audio._source import MemorySource
 from ..errors import AudioError
+from ..formats._compression import gunzip
 from ._errors import DecodingError, undecodable, unsuitable
 from ._segments import Segment, raw_members
 

@@ -7,10 +7,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from ..archive._text import decode_text, parse_json
 from ..audio._channels import SomeChannels
 from ..audio._clip import AudioMetaData, Clip
 from ..errors import LabelError, ShardAudioError
+from ..formats._text import decode_text, parse_json
 from ..labels._columns import AnyCase, columns_of, name_in
 from ..labels._cuts import ROUNDING_SECONDS, Cut
 from ..labels._excerpts import Selection, select

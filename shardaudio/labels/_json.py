@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._limits import JSON_DEPTH
-from ..archive._text import parse_json
 from ..errors import SampleError
+from ..formats._text import parse_json
 from ..storage._redact import without_queries
 from ._columns import NAMING, columns_of, name_in, plain
 from ._text import MAX_ROW_CHARACTERS, at_line, too_long

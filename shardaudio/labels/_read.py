@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._limits import check_unpacked
-from ..archive._compression import Decompressed, compression_of
-from ..archive._detect import open_archive
-from ..archive._tar_header import BLOCK, checksum_holds
 from ..errors import LabelError, ShardAudioError, ShardError
+from ..formats._compression import Decompressed, compression_of
+from ..formats._detect import open_archive
+from ..formats.tar._header import BLOCK, checksum_holds
 from ..storage._open import open_url
 from ..storage._redact import redact
 from ..storage._stream import adapt, read_failure

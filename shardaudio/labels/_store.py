@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..archive._index_store import default_folder
 from ..errors import LabelError, ShardAudioError, StorageError
+from ..index._store import default_folder
 from ..storage._access import Access
 from ..storage._address import Address
 from ..storage._checked import BadCopyError

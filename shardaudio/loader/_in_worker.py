@@ -20,7 +20,7 @@ from ..errors import ShardAudioError
 from ..runner._pipeline import Pipeline
 from ..runner._states import WorkersState
 from ..stages._batched import Batched
-from ..storage import _retry
+from ..storage.remote import _retry
 
 _WHOLE_EVERY = 256  # A whole state lets the main process drop the patches before it.
 

@@ -20,7 +20,7 @@ from ..engine._saved_ids import Deferred, apply_patches
 from ..engine._scope import Scope, current_scope
 from ..runner._source import PipelineSignature, Resumable, StatefulIterator
 from ..runner._states import WorkersState
-from ..storage import _retry
+from ..storage.remote import _retry
 from ._in_worker import (
     BatchInfo,
     Message,

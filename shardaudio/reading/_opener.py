@@ -10,18 +10,18 @@ from typing import Any
 
 from webdataset.gopen import gopen_schemes, rewrite_url
 
-from ..archive._lookup import IndexLookup
+from ..index._lookup import IndexLookup
 from ..storage._access import Access
 from ..storage._address import Address
 from ..storage._budget import Share
-from ..storage._clients import drop_idle_connections
 from ..storage._local_file import open_local
 from ..storage._open import is_remote, local_path, open_url
 from ..storage._remote import finish_opening, start_remote
-from ..storage._remote_stream import ObjectStream, Plan
-from ..storage._retry import RetryCount
 from ..storage._stream import adapt, can_seek, read_failure
 from ..storage._warn import warn_uncached
+from ..storage.remote._clients import drop_idle_connections
+from ..storage.remote._retry import RetryCount
+from ..storage.remote._stream import ObjectStream, Plan
 
 # Schemes of webdataset's that fsspec does not have.
 _ONLY_GOPEN = ("ais", "ftps", "htgs", "scp")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 
-from ..archive._keys import Naming
-from ..archive._lookup import IndexLookup
-from ..archive._reader import pick_samples, read_shard
-from ..archive._samples import START, Sample
 from ..engine._ids import Id, SampleId
 from ..errors import ShardAudioError, ShardError
+from ..formats._keys import Naming
+from ..formats._reader import pick_samples, read_shard
+from ..formats._samples import START, Sample
+from ..index._lookup import IndexLookup
 from ..storage._open import local_path
 from ..storage._redact import name_in_errors, redact
 from ..storage._stream import read_failure

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from webdataset import reraise_exception
 
 from .._arguments import check_count
-from ..archive._keys import KeyRule, Naming
-from ..archive._samples import Sample
 from ..engine._ids import Id, from_json
 from ..engine._random import draw_below
 from ..engine._scope import END, Handler
 from ..engine._stage import Context, StatefulStage
 from ..engine._stage_state import StageState
+from ..formats._keys import KeyRule, Naming
+from ..formats._samples import Sample
 from ..reading._opener import ShardOpener
 from ..reading._shard_reader import Reading, ShardReader
 from ..reading._span import SPAN, Span

@@ -13,11 +13,11 @@ from typing import Any
 from .._arguments import check_seconds
 from ..errors import StorageError
 from ._local import local_path, open_file, replacing
-from ._object import Version
 from ._put import write_remote
 from ._ranges import LocalRanges, Ranges
 from ._redact import name_in_errors, unsigned
 from ._remote import RemoteRanges
+from .remote._object import Version
 
 __all__ = ["Address", "Version", "local_version"]
 

@@ -11,8 +11,8 @@ from ._local import local_path, open_path
 from ._local_file import open_local
 from ._pipe import Pipe
 from ._remote import open_remote
-from ._remote_stream import Plan
 from ._stream import BUFFER_BYTES, adapt
+from .remote._stream import Plan
 
 __all__ = ["is_remote", "local_path", "open_path", "open_url"]
 

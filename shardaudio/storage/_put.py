@@ -16,13 +16,13 @@ from typing import Any
 
 from ..errors import ShardAudioError, ShardNotFoundError, StorageError
 from ._access import Access
-from ._clients import HTTP, own_filesystem, protocol_of
-from ._http import Http
 from ._local import HAS_LOCKS, local_path
-from ._loop import Job
 from ._redact import redact, redact_text
 from ._remote import list_remote, reaching, with_filesystem
-from ._retry import retrying
+from .remote._clients import HTTP, own_filesystem, protocol_of
+from .remote._http import Http
+from .remote._loop import Job
+from .remote._retry import retrying
 
 # An upload to these becomes visible only once it is complete.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss", "hf", "http", "https"}

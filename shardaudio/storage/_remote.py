@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 
 from ._access import Access
 from ._budget import Share
-from ._clients import S3, own_filesystem, protocol_of, raise_unless_missing, stock_filesystem
-from ._failures import diagnose
-from ._instances import forget_after
 from ._local import HAS_LOCKS, local_path, open_path
-from ._loop import Job
-from ._object import RemoteObject, Version
-from ._piecewise_stream import stream_within
 from ._redact import redact
-from ._remote_stream import ObjectStream, Plan
-from ._retry import RetryCount, retrying
 from ._stream import BUFFER_BYTES
-from ._transport import Transport
 from ._warn import warn_once
+from .remote._clients import S3, own_filesystem, protocol_of, raise_unless_missing, stock_filesystem
+from .remote._failures import diagnose
+from .remote._instances import forget_after
+from .remote._loop import Job
+from .remote._object import RemoteObject, Version
+from .remote._piecewise_stream import stream_within
+from .remote._retry import RetryCount, retrying
+from .remote._stream import ObjectStream, Plan
+from .remote._transport import Transport
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def start_remote(
         warn_once(("locks", ""), "The cache needs Unix's file locks, so shards are not cached.")
     if access.cache_dir is None or not HAS_LOCKS:
         return stream_within(share, remote, plan)
-    from ._cached_stream import CachedStream  # It needs fcntl, which Windows lacks.
+    from .cache._stream import CachedStream  # It needs fcntl, which Windows lacks.
 
     return CachedStream(remote, plan, share)
 

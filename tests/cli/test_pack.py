@@ -15,8 +15,8 @@ from support.shards import tar_bytes, write, zip_bytes
 from support.sounds import encode, reference, signal
 
 import shardaudio as sa
-from shardaudio.archive._keys import Naming
-from shardaudio.archive._reader import read_shard
+from shardaudio.formats._keys import Naming
+from shardaudio.formats._reader import read_shard
 from shardaudio.storage._address import Address
 
 FILES = {
@@ -63,7 +63,7 @@ def test_a_folder_becomes_shards_that_others_read(source, out, tmp_path):
 def test_the_bytes_depend_on_neither_workers_nor_times_nor_place(
     words, source, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("shardaudio.cli._pack_run._CHUNK_ITEMS", 1)
+    monkeypatch.setattr("shardaudio.writing.pack._run._CHUNK_ITEMS", 1)
     other = make_files(tmp_path / "other", dict(reversed(FILES.items())))
     os.utime(other / "d0/c0.wav", (5, 5))
     pack(source, tmp_path / "a", "--max-count", 2, "--workers", 1, *words)
@@ -474,7 +474,7 @@ def test_the_stored_journal_spares_the_work_that_it_records(tmp_path, out, monke
     make_files(out, {".shardaudio-pack-75c6daf25bd8f877/journal.jsonl": journal})
     made = []
     monkeypatch.setattr(
-        "shardaudio.cli._pack_items.check_names", lambda key, *rest: made.append(key)
+        "shardaudio.writing.pack._items.check_names", lambda key, *rest: made.append(key)
     )
     assert pack(source, out, "--max-count", 1, "--workers", 1)["samples"] == 3
     assert made == ["2"]

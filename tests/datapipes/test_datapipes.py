@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 import shardaudio as sa
 from shardaudio import datapipes as ours
-from shardaudio.archive._index_store import portable_index
+from shardaudio.index._store import portable_index
 from shardaudio.storage._address import Address
 
 PIPES = """FileLister FileOpener FSSpecFileLister FSSpecFileOpener TarArchiveLoader ZipArchiveLoader

@@ -15,9 +15,10 @@ from support.sounds import encode, signal
 from torch.utils.data import DataLoader
 
 import shardaudio as sa
-from shardaudio.archive import _index_pool, _index_store
-from shardaudio.archive._index_beside import Checksums, examine_beside
-from shardaudio.archive._index_store import IndexStore, portable_index
+from shardaudio.index import _pool as _index_pool
+from shardaudio.index import _store as _index_store
+from shardaudio.index._beside import Checksums, examine_beside
+from shardaudio.index._store import IndexStore, portable_index
 from shardaudio.storage._address import Address
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

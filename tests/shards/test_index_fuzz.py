@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from support.shards import clip_members, members_of, tar_bytes, write, zip_bytes
 
 import shardaudio as sa
-from shardaudio.archive._index_beside import Checksums, index_beside
-from shardaudio.archive._index_store import portable_index
+from shardaudio.index._beside import Checksums, index_beside
+from shardaudio.index._store import portable_index
 from shardaudio.storage._address import Address
 from shardaudio.storage._checked import CheckedFile, pack
 

@@ -13,7 +13,7 @@ from support.sounds import encode, reference, signal
 from torch.utils.data import DataLoader
 
 import shardaudio as sa
-from shardaudio.archive._index_store import portable_index
+from shardaudio.index._store import portable_index
 from shardaudio.storage._address import Address
 
 MEMBERS = [member for n in range(30) for member in clip_members(f"k{n:02}", 30000, n, "wav")]

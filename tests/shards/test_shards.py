@@ -19,8 +19,8 @@ from support.sounds import encode, reference, signal
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardaudio as sa
-from shardaudio.archive._keys import Naming
-from shardaudio.archive._reader import read_shard
+from shardaudio.formats._keys import Naming
+from shardaudio.formats._reader import read_shard
 from shardaudio.storage._local_file import open_local
 from shardaudio.storage._ranges import LocalRanges
 

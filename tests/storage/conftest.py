@@ -1,6 +1,6 @@
 import pytest
 
-from shardaudio.storage import _retry
+from shardaudio.storage.remote import _retry
 
 
 @pytest.fixture

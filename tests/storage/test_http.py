@@ -14,9 +14,10 @@ from support.server import Fault, Server
 from support.shards import members_of, tar_bytes, zip_bytes
 
 import shardaudio as sa
-from shardaudio.storage import _budget, _retry
+from shardaudio.storage import _budget
 from shardaudio.storage._access import Access
-from shardaudio.storage._failures import RefusedError
+from shardaudio.storage.remote import _retry
+from shardaudio.storage.remote._failures import RefusedError
 
 MEMBERS, OTHER_MEMBERS = random_members(12), random_members(12, seed=1)
 TAR, OTHER_TAR = tar_bytes(MEMBERS), tar_bytes(OTHER_MEMBERS)

@@ -11,7 +11,7 @@ from support.shards import members_of, tar_bytes, write, zip_bytes
 
 import shardaudio as sa
 from shardaudio import datapipes
-from shardaudio.archive import _lookup
+from shardaudio.index import _lookup
 from shardaudio.storage._address import Address
 from shardaudio.storage._remote import _url_of
 

@@ -19,9 +19,9 @@ from support.shards import members_of, tar_bytes, zip_bytes
 import shardaudio as sa
 from shardaudio.reading._opener import ShardOpener
 from shardaudio.shardlists import expand_urls
-from shardaudio.storage import _retry
 from shardaudio.storage._access import Access
 from shardaudio.storage._address import Address
+from shardaudio.storage.remote import _retry
 
 MEMBERS = random_members(12)
 TAR, OTHER_TAR = tar_bytes(MEMBERS), tar_bytes(random_members(12, seed=1))

@@ -19,13 +19,13 @@ import numpy as np
 import soundfile
 
 from shardaudio import limits
-from shardaudio.archive._detect import open_archive
-from shardaudio.archive._groups import bring_together
-from shardaudio.archive._keys import Naming
-from shardaudio.archive._reader import pick_samples, read_shard
-from shardaudio.archive._text import decode_text, parse_json
 from shardaudio.audio._render import Rendering
 from shardaudio.errors import ShardAudioError
+from shardaudio.formats._detect import open_archive
+from shardaudio.formats._groups import bring_together
+from shardaudio.formats._keys import Naming
+from shardaudio.formats._reader import pick_samples, read_shard
+from shardaudio.formats._text import decode_text, parse_json
 from shardaudio.storage._stream import adapt
 
 from .shards import COMPRESSORS, tar_bytes, zip_bytes

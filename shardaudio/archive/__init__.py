@@ -1,1 +1,0 @@
-"""Internal: bytes in, samples out. Knows nothing of torch."""

@@ -1,0 +1,1 @@
+"""Shard formats: bytes in, sample dicts out."""

@@ -1,0 +1,1 @@
+"""The index of a shard, and the look-up of samples in it."""

@@ -1,0 +1,163 @@
+"""The samples of many indexed shards, by position and by key."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ShardError, StorageError, TruncatedShardError
+from ..formats._extent import Prefetched
+from ..storage._address import Address, Version, local_version
+from ..storage._checked import BadCopyError
+from ..storage._ranges import Ranges
+from ..storage._redact import redact
+from . import _key_table
+from ._build import fingerprint, guard_of
+from ._format import Entry, Member, ShardIndex
+from ._pool import ensure_indexes
+from ._store import IndexStore, Stored, store
+
+T = TypeVar("T")
+
+_MOST_MAPPED = 128  # Each map holds a file descriptor.
+
+
+class Catalog:
+    """Holds addresses, and read-only maps that are not pickled. A bad copy is rebuilt when met."""
+
+    def __init__(
+        self,
+        shards: Sequence[Address],
+        store: IndexStore,
+        workers: int | None,
+        progress: bool | None,
+    ) -> None:
+        self.shards = shards
+        self._store = store
+        self._stored = ensure_indexes(shards, store, workers, progress)
+        self._starts = [0, *itertools.accumulate(stored.samples for stored in self._stored)]
+        digests = b"".join(stored.digest for stored in self._stored)
+        self._digest = hashlib.blake2b(digests, digest_size=16).digest()
+        self._key_table_path = os.path.join(store.folder, self._digest.hex() + _key_table.SUFFIX)
+        self._mapped: dict[int, ShardIndex] = {}
+        self._key_table: _key_table.KeyTable | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_mapped": {}, "_key_table": None}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def entry(self, position: int) -> tuple[int, Entry]:
+        """The number of the sample's shard, and the sample."""
+        number = bisect.bisect_right(self._starts, position) - 1
+        return number, self._ask(number, lambda index: index.entry(position - self._starts[number]))
+
+    def durations(self) -> NDArray[np.float64]:
+        return np.concatenate([self._ask(n, ShardIndex.durations) for n in range(len(self.shards))])
+
+    def positions(self, key: str) -> list[int]:
+        try:
+            candidates = self._candidates(key)
+        except BadCopyError:
+            self._write_key_table()
+            candidates = self._candidates(key)
+        return [position for position in candidates if self.entry(position)[1].key == key]
+
+    def open(self, number: int, needs: Iterable[tuple[Member, int]]) -> Ranges:
+        """The shard, for reading so many bytes from the start of each member, and their guards."""
+        shard = self.shards[number]
+        ranges = shard.open(self._stored[number].version)
+        if shard.path is not None:
+            self._require_same(number, ranges, local_version(os.stat(shard.path)))
+            return ranges
+        guard_bytes = self._ask(number, lambda index: index.guard_bytes)
+        spans = [(m.extent.offset - guard_bytes, m.extent.offset + count) for m, count in needs]
+        return Prefetched(ranges, spans)
+
+    def _require_same(self, number: int, ranges: Ranges, now: Version) -> None:
+        """Without checksums, another shard with equal headers would pass for the indexed one."""
+        stored = self._stored[number]
+        if now == stored.version or self._ask(number, lambda index: index.checksums):
+            return
+        indexed = self._ask(number, lambda index: index.origin.fingerprint)
+        if fingerprint(ranges, now.size) != indexed:
+            is_shorter = now.size < stored.version.size
+            raise (TruncatedShardError if is_shorter else ShardError)(
+                "it was changed, truncated or replaced after it was indexed, and two versions are "
+                "never mixed. Restore it, or create the Shards anew."
+            )
+        self._stored[number] = stored._replace(version=now)  # It was only touched or copied.
+
+    def check_member(self, number: int, ranges: Ranges, member: Member) -> None:
+        guard_bytes = self._ask(number, lambda index: index.guard_bytes)
+        if guard_of(ranges, member.extent, guard_bytes) != member.guard:
+            raise ShardError(
+                "its header is not the one that was indexed: the shard is damaged, truncated or "
+                f"replaced. Copy it again, or delete {self._stored[number].path} and create the "
+                "Shards anew."
+            )
+
+    def _candidates(self, key: str) -> list[int]:
+        if self._key_table is None:
+            self._key_table = _key_table.KeyTable(self._key_table_path, len(self), self._digest)
+        return list(self._key_table.candidates(key))
+
+    def _write_key_table(self) -> None:
+        if len(self) > _key_table.MAX_SAMPLES:
+            raise ValueError(f"Lookup by key works for up to {_key_table.MAX_SAMPLES:,} samples.")
+        self._key_table = None
+        hashes = (self._ask(number, ShardIndex.key_hashes) for number in range(len(self.shards)))
+        data = _key_table.encode_key_table(hashes, len(self), self._digest)
+        try:
+            store(Address.of(self._key_table_path), data)
+        except StorageError:  # The indexes may lie beside the shards, and no folder be writable.
+            self._key_table = _key_table.KeyTable(data, len(self), self._digest)
+
+    def _ask(self, number: int, question: Callable[[ShardIndex], T]) -> T:
+        try:
+            return question(self._index(number))
+        except BadCopyError:
+            self._mapped.pop(number, None)
+        shard = self.shards[number]
+        with contextlib.suppress(BadCopyError):  # Another worker may have rebuilt it.
+            if found := self._store.find(shard):
+                return question(self._adopt(number, found))
+        try:
+            return question(self._adopt(number, self._store.build(shard)))
+        except BadCopyError:
+            raise StorageError(
+                f"its new index, {self._stored[number].path}, is damaged at once. Check that disk.",
+                url=redact(shard.url),
+            ) from None
+
+    def _index(self, number: int) -> ShardIndex:
+        index = self._mapped.get(number)
+        if index is None:
+            index = ShardIndex(self._stored[number].path)
+            if index.file.digest != self._stored[number].digest:
+                raise BadCopyError
+            if len(self._mapped) >= _MOST_MAPPED:
+                self._mapped.clear()
+            self._mapped[number] = index
+        return index
+
+    def _adopt(self, number: int, new: Stored) -> ShardIndex:
+        old = self._stored[number]
+        # Other workers still count positions by the old shard.
+        if (new.samples, new.origin.fingerprint) != (old.samples, old.origin.fingerprint):
+            raise ShardError(
+                "it was replaced while in use. Create the Shards anew.",
+                url=redact(self.shards[number].url),
+            )
+        self._stored[number] = new._replace(version=old.version)
+        self._mapped.pop(number, None)
+        return self._index(number)

@@ -1,0 +1,1 @@
+"""Keeps remote shards on a local disk."""

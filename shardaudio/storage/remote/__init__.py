@@ -1,0 +1,1 @@
+"""Fetches objects from servers, through failed requests."""

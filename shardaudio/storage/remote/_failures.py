@@ -1,0 +1,257 @@
+"""What a client's exception means: whether to try again, and what to tell the user.
+
+Exceptions are told apart by their classes' names, because their libraries are optional.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import email.utils
+import enum
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ...errors import ShardNotFoundError, StorageError
+from .._redact import redact, redact_text
+from ._clients import HTTP, HUB, S3, last_protocol
+
+
+class Outlook(enum.Enum):
+    FINAL = enum.auto()
+    PASSING = enum.auto()
+    DOUBTFUL = enum.auto()
+    """An outage if the server has answered before, and else most likely a wrong address."""
+    STALE_KEYS = enum.auto()
+    """Final, unless a new S3 client finds newer keys."""
+
+
+class Failure(NamedTuple):
+    error: StorageError
+    outlook: Outlook
+    cause: str
+    wait_seconds: float = 0
+    """As the server asked."""
+
+
+class RefusedError(Exception):
+    """A reply with an HTTP status that is no success."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status, self.headers = status, headers
+
+
+_PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
+_STALE_CODES = {
+    "ExpiredToken",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+    "InvalidTokenId",
+    "TokenRefreshRequired",
+}
+_ADVICE_BY_CODE = {
+    "InvalidObjectState": "It is archived, as in Glacier. Restore it first.",
+    "RequestTimeTooSkewed": "This machine's clock is wrong. Set it.",
+    "SignatureDoesNotMatch": "Check the credentials in storage_options or the AWS settings.",
+}
+_STALE_ADVICE = (
+    "The credentials are wrong or have expired, and no newer ones were found. Check them and the "
+    "endpoint. Keys that change during a run must come from the AWS credentials file, a role or a "
+    "credential_process, and not from storage_options or variables."
+)
+_PROXY = "the proxy that http_proxy or https_proxy names, or no_proxy"
+_PACKAGES = {
+    **dict.fromkeys(S3, ("s3fs", "s3")),
+    **dict.fromkeys(HTTP, ("aiohttp", "http")),
+    HUB: ("aiohttp huggingface_hub", "hf"),
+}
+_HUB_RESET = re.compile(r"\br=0\s*;\s*t=(\d+)")
+_NO_CONNECTION = {
+    "ClientConnectorError",
+    "ConnectError",
+    "ConnectionTimeoutError",
+    "ConnectTimeout",
+    "ConnectTimeoutError",
+    "ConnectionRefusedError",
+    "ProxyConnectionError",
+    "ClientResponseError",  # without a status of its own: the reply is not HTTP
+    "SSLError",
+    "gaierror",
+}
+_BROKEN_CONNECTION = {
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "ConnectionError",
+    "HTTPClientError",
+    "HttpProcessingError",
+    "IncompleteRead",
+    "ResponseParserError",
+    "TimeoutError",
+    "TransportError",  # httpx's
+}
+# paramiko's errors and ftplib's for a session that was cut are no OSError.
+_DOUBTFUL = {
+    "CredentialRetrievalError",
+    "EOFError",
+    "OSError",
+    "SFTPError",
+    "SSHException",
+    "error_temp",
+}
+_FINAL = {
+    "AuthenticationException",
+    "BadHostKeyException",
+    "InvalidURL",
+    "IsADirectoryError",
+    "NotADirectoryError",
+    "PermissionError",
+    "TooManyRedirects",
+    "UnsupportedOperation",
+}
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and those that fsspec and botocore wrapped in it."""
+    for _ in range(8):
+        if not isinstance(error, BaseException):
+            return
+        yield error
+        error = error.__cause__ or getattr(error, "kwargs", {}).get("error")
+
+
+def refusal_in(error: BaseException) -> tuple[int, str, Mapping[str, str]] | None:
+    """The HTTP status, the server's name for it, and the reply's headers."""
+    for each in _chain(error):
+        response = getattr(each, "response", None)
+        if isinstance(response, dict) and "HTTPStatusCode" in response.get("ResponseMetadata", ()):
+            details, code = (
+                response["ResponseMetadata"],
+                response.get("Error", {}).get("Code") or "",
+            )
+            name = code if code.isalpha() else ""
+            return details["HTTPStatusCode"], name, details.get("HTTPHeaders", {})
+        if type(each.__cause__).__module__ == "aiohttp.http_exceptions":
+            return None  # aiohttp gives a reply that it cannot parse the status 400.
+        if type(each) is OSError and str(each).startswith("Forbidden: "):
+            return 403, "", {}  # gcsfs keeps no more than that of the reply.
+        for reply in (each, response):
+            statuses = (getattr(reply, name, None) for name in ("status", "status_code", "code"))
+            status = next((status for status in statuses if isinstance(status, int)), 0)
+            if 300 <= status < 600:
+                headers = getattr(reply, "headers", None) or {}
+                code = headers.get("x-error-code", "")  # the hub's
+                return status, code if code.isalpha() else "", headers
+    return None
+
+
+def diagnose(
+    error: Exception, url: str, options: Mapping[str, Any] | None, doing: str = "reading"
+) -> Failure:
+    """The result holds no credentials, and no reference to `error`, which may."""
+    if isinstance(error, StorageError):
+        failure = Failure(error, Outlook.FINAL, str(error))
+    elif refusal := refusal_in(error):
+        is_tunnel = any(type(each).__name__ == "ClientHttpProxyError" for each in _chain(error))
+        failure = _refused(*refusal, url, doing, is_proxy=is_tunnel or refusal[0] == 407)
+    else:
+        failure = _failed(error, url, options, doing)
+    failure.error.url = failure.error.url or redact(url)
+    return failure
+
+
+def _refused(
+    status: int, code: str, headers: Mapping[str, str], url: str, doing: str, is_proxy: bool
+) -> Failure:
+    cause, outlook, protocol = f"{status} {code}".strip(), Outlook.FINAL, last_protocol(url)
+    is_passing = status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING_CODES
+    if is_proxy and not is_passing:
+        error = StorageError(f"{doing} failed: the proxy answered {cause}. Check {_PROXY}.")
+    # The hub hides whether a repository exists from those who are not logged in.
+    elif status == 404 or (protocol == HUB and status == 401 and code != "GatedRepo"):
+        fix = "Check the bucket, the key and the endpoint." if protocol in S3 else "Check the URL."
+        if protocol == HUB:
+            fix += " A private repository needs HF_TOKEN, or `hf auth login`."
+        error = ShardNotFoundError(f"it was not found ({cause}). {fix}")
+    elif protocol in S3 and code in _STALE_CODES:
+        outlook = Outlook.STALE_KEYS
+        error = StorageError(f"access was denied ({cause}). {_STALE_ADVICE}")
+    elif status in (401, 403):
+        fix = _ADVICE_BY_CODE.get(code) or _advice_on_denial(protocol)
+        error = StorageError(f"access was denied ({cause}). {fix}")
+    else:
+        error = StorageError(
+            f"{doing} failed: the server answered {cause}. Check the URL, the endpoint and the "
+            "server."
+        )
+        if is_passing:
+            outlook = Outlook.PASSING
+        elif protocol in S3 and status == 400 and not code:  # A reply to HEAD names no cause.
+            outlook = Outlook.STALE_KEYS
+    error.status = status
+    reset = _HUB_RESET.search(headers.get("ratelimit", "")) if status == 429 else None
+    wait = _seconds(headers.get("retry-after") or (reset[1] if reset else ""))
+    return Failure(error, outlook, f"status {cause}", wait)
+
+
+def _advice_on_denial(protocol: str) -> str:
+    if protocol in HTTP:
+        return (
+            "Check the credentials in the URL or in storage_options. A signed URL may have expired."
+        )
+    if protocol in S3:
+        return (
+            "Check the credentials in storage_options or the AWS settings, and the endpoint. Check "
+            "the key too: S3 answers so for a missing one, unless you may list the bucket."
+        )
+    if protocol == HUB:
+        return (
+            "Set HF_TOKEN, or run `hf auth login`, with a token that has the right. For a gated "
+            "repository, accept its terms on its page."
+        )
+    return "Check the credentials in storage_options, and the path."
+
+
+def _seconds(retry_after: str) -> float:
+    with contextlib.suppress(ValueError, TypeError):
+        if retry_after.replace(".", "", 1).isdigit():
+            return float(retry_after)
+        return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0
+
+
+def _failed(error: Exception, url: str, options: Mapping[str, Any] | None, doing: str) -> Failure:
+    chain = list(_chain(error))
+    # Over HTTP, fsspec calls every failure FileNotFoundError, and keeps the real one as its cause.
+    shown = chain[1] if isinstance(error, FileNotFoundError) and chain[1:] else error
+    names = {kind.__name__ for each in chain for kind in type(each).__mro__}
+    cause = redact_text(f"{type(shown).__name__}: {shown}".removesuffix(": "), options, url)
+    outlook, fix = Outlook.FINAL, "Check the URL, the server and storage_options."
+    protocol = url.rpartition("::")[2].partition("://")[0]
+    if isinstance(error, ImportError) and protocol in _PACKAGES:
+        package, extra = _PACKAGES[protocol]
+        fix = f"{protocol}:// needs {package}: pip install {package}, or 'shardaudio[{extra}]'."
+    elif "NoCredentialsError" in names:
+        fix = (
+            "Give key and secret in storage_options, or set AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY. For a public bucket, pass storage_options={'anon': True}."
+        )
+    elif names & _FINAL:
+        pass
+    elif names & _NO_CONNECTION:
+        outlook = Outlook.DOUBTFUL
+        address = (
+            "endpoint_url or AWS_ENDPOINT_URL" if protocol in S3 else "the URL's host and port"
+        )
+        if names & {"ClientProxyConnectionError", "ProxyConnectionError"}:
+            address = _PROXY
+        fix = f"The server cannot be reached. Check {address}, and that it is running."
+    elif names & _BROKEN_CONNECTION:
+        outlook, fix = Outlook.PASSING, "Check the server and the network."
+        if "TimeoutError" in names:
+            cause = f"timed out; {cause}"
+    elif isinstance(error, FileNotFoundError):
+        return Failure(ShardNotFoundError("it was not found. Check the URL."), outlook, cause)
+    elif names & _DOUBTFUL:
+        outlook = Outlook.DOUBTFUL
+    return Failure(StorageError(f"{doing} failed ({cause}). {fix}"), outlook, cause)

@@ -1,0 +1,154 @@
+"""A remote object as a seekable stream. A seek costs nothing; the read after it decides."""
+
+from __future__ import annotations
+
+import enum
+import io
+from typing import Any
+
+from .._budget import Share
+from ._fetch import Fetch
+from ._object import RemoteObject
+
+_PIECE_BYTES = 1 << 16
+_MOST_PIECES = 3
+_CLIENT_BYTES = 3 << 19  # aiohttp's buffer, and the chunk that passes the limit
+_GAP_BYTES = 1 << 18
+_STREAK_TO_STREAM = 4
+_JUMPS_TO_KEEP_ALL = 8
+_READ_ALL_BYTES = 8 << 20
+
+
+class Plan(enum.Enum):
+    WHOLE = enum.auto()
+    """One request from byte 0 is under way before the first read."""
+    SEEK = enum.auto()
+    """Pieces are fetched as they are read, until reading runs on and one request takes over."""
+    PARTS = enum.auto()
+    """Only ever pieces, as for a crop."""
+
+
+class ObjectStream(io.RawIOBase):
+    """Keeps the position. A subclass finds the bytes."""
+
+    def __init__(self, remote: RemoteObject) -> None:
+        self._remote = remote
+        self._position = 0
+        self._held_at, self._held = 0, memoryview(b"")
+
+    def read_some(self, position: int, count: int) -> memoryview:
+        """What is at hand, which may be more or less than the `count` wanted. Empty at the end."""
+        raise NotImplementedError
+
+    def wait_until_open(self) -> None:
+        """Wait for the server's first reply, and raise what it had to say."""
+        self.read_some(0, 1)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return bool(self._remote.has_ranges) and self._remote.size is not None
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END and self._remote.size is None:
+            raise io.UnsupportedOperation("seek")
+        position = offset + (0, self._position, self._remote.size or 0)[whence]
+        if position < 0:
+            raise OSError(f"negative seek position {position}")
+        self._position = position
+        return position
+
+    def _advance(self, count: int) -> memoryview:
+        if self.closed:
+            raise ValueError("read of closed file")
+        skip = self._position - self._held_at
+        if not 0 <= skip < len(self._held):
+            if not count or (self._remote.size is not None and self._position >= self._remote.size):
+                return memoryview(b"")
+            self._held = self.read_some(self._position, count)
+            self._held_at, skip = self._position, 0
+        data = self._held[skip : skip + count]
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self._advance(len(view))
+        view[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self._advance(_READ_ALL_BYTES), b""))
+
+
+class RemoteStream(ObjectStream):
+    """One open-ended request, and beside it a few pieces, all within its share of memory."""
+
+    def __init__(self, remote: RemoteObject, plan: Plan, share: Share) -> None:
+        super().__init__(remote)
+        self._plan, self._share = plan, share
+        self._pieces: dict[Fetch, int] = {}  # each with the count of pieces that led up to it
+        self._jumps = 0
+        self._main: Fetch | None = None
+        if plan is Plan.WHOLE:
+            self._stream_from(0)
+
+    @property
+    def _main_limit(self) -> int:
+        memory = self._share.memory
+        return max(memory * 3 // 4 - _CLIENT_BYTES, memory // 8)
+
+    def read_some(self, position: int, count: int) -> memoryview:
+        if self._main is not None and not self._main.keeps_all:
+            self._main.limit = self._main_limit
+        return self._fetch_for(position, count).read(position)
+
+    def _fetch_for(self, position: int, count: int) -> Fetch:
+        for fetch in (*self._pieces, self._main):
+            if fetch is not None and fetch.job.is_inherited:
+                self._main, self._pieces = None, {}
+                break
+            if fetch is not None and fetch.covers(position):
+                return fetch
+        if self._remote.has_ranges is False:
+            return self._stream_from(position)
+        gap = 0 if self._plan is Plan.PARTS else _GAP_BYTES
+        for piece in self._pieces:
+            if 0 <= position - (piece.stop or 0) <= gap:
+                streak = self._pieces.pop(piece) + 1
+                piece.close()
+                if streak >= _STREAK_TO_STREAM and self._plan is not Plan.PARTS:
+                    return self._stream_from(position)
+                return self._add_piece(position, count, streak)
+        self._jumps += 1
+        fits = (self._remote.size or self._main_limit) < self._main_limit
+        if self._plan is Plan.WHOLE and self._jumps >= _JUMPS_TO_KEEP_ALL and fits:
+            return self._stream_from(0, keeps_all=True)  # a zip whose members lie in no order
+        return self._add_piece(position, count, 0)
+
+    def _stream_from(self, position: int, keeps_all: bool = False) -> Fetch:
+        if self._main is not None:
+            self._main.close()
+        self._main = Fetch(self._remote, position, None, self._main_limit, keeps_all)
+        return self._main
+
+    def _add_piece(self, position: int, count: int, streak: int) -> Fetch:
+        if len(self._pieces) == _MOST_PIECES:
+            oldest = next(iter(self._pieces))
+            del self._pieces[oldest]
+            oldest.close()
+        stop = position + max(count, _PIECE_BYTES << min(streak, 7))
+        piece = Fetch(self._remote, position, stop, self._share.memory // 16)
+        self._pieces[piece] = streak
+        return piece
+
+    def close(self) -> None:
+        for fetch in (self._main, *self._pieces):
+            if fetch is not None:
+                fetch.close()
+        self._main, self._pieces, self._held = None, {}, memoryview(b"")
+        super().close()

@@ -1,0 +1,1 @@
+"""Packs folders, manifests and other shards into shards."""
