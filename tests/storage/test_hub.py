@@ -60,10 +60,12 @@ def test_wildcards_workers_and_the_cache_work(hub, tmp_path):
 
 
 def test_a_cache_of_fsspecs_does_not_list_for_every_read(hub):
-    options = {"hf": hub.options}
-    samples = sa.WebDataset(f"simplecache::{ROOT}/0.tar", storage_options=options)
-    assert members_of(samples) == MEMBERS[:4]
-    assert len(hub.api_calls) <= 8
+    """The shard takes dozens of reads. Opening it takes about nine calls, by fsspec's threads."""
+    hub.files["0.tar"] = tar_bytes(members := random_members(12, 1_000_000))
+    url, options = f"simplecache::{ROOT}/0.tar", {"hf": hub.options}
+    samples = sa.WebDataset(url, storage_options=options, read_ahead_bytes=2_000_000)
+    assert members_of(samples) == members
+    assert len(hub.api_calls) <= 15
 
 
 def test_random_access_reuses_a_link_until_it_expires(hub):
