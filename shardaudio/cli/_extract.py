@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from ..errors import ShardAudioError
-from ..formats._keys import Name, Naming
+from ..formats._keys import MemberName, Naming
 from ..storage._local import local_path, replacing
 from ..storage._put import writing
 from ..storage._redact import redact
@@ -68,7 +68,7 @@ def _holds(path: Path, data: bytes) -> bool:
     return path.stat().st_size == len(data) and path.read_bytes() == data
 
 
-def _matching(name: Name, patterns: list[str]) -> set[str]:
+def _matching(name: MemberName, patterns: list[str]) -> set[str]:
     texts = [text for own in (name.path, name.key) if own for text in (own, own.removeprefix("./"))]
     return {p for p in patterns if p in texts or any(fnmatch.fnmatchcase(t, p) for t in texts)}
 
@@ -76,7 +76,9 @@ def _matching(name: Name, patterns: list[str]) -> set[str]:
 def run(args: argparse.Namespace, report: Report) -> None:
     folder = local_path(args.folder)
     if not folder or os.path.isfile(folder):
-        raise UsageError(f"{redact(args.folder)!r} is no local folder. Name one after the shards.")
+        raise UsageError(
+            f"{redact(args.folder)!r} is no local folder. MemberName one after the shards."
+        )
     options, patterns = args.storage_options, args.match or []
     urls, target = shard_urls(args.urls, options), _Target(folder, args.overwrite)
     with writing(folder):

@@ -14,7 +14,7 @@ from ..errors import AudioError, ShardAudioError
 from ..formats._archive import Archive, MemberError
 from ..formats._detect import open_archive
 from ..formats._extent import open_member
-from ..formats._keys import Name, Naming
+from ..formats._keys import MemberName, Naming
 from ..index._beside import Beside, examine_beside
 from ..storage._address import Address
 from ..storage._checked import BadCopyError
@@ -50,7 +50,7 @@ def clips_among(fields: list[Field]) -> list[Field]:
 
 
 def list_shard(url: str, options: Options, naming: Naming) -> Listing:
-    names: list[Name] = []
+    names: list[MemberName] = []
     fields: list[Field] = []
     problems: list[Problem] = []
     try:
@@ -84,7 +84,7 @@ def _from_index(address: Address, naming: Naming) -> Listing | None:
 
 def _from_headers(
     url: str, options: Options, naming: Naming, problems: list[Problem]
-) -> Iterator[tuple[Name, Field]]:
+) -> Iterator[tuple[MemberName, Field]]:
     with open_url(url, options) as stream, open_archive(stream) as archive:
         address = address_of(url, options) if _can_jump(stream, archive) else None
         ranges = address.open() if address else None

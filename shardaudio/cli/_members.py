@@ -11,7 +11,7 @@ from ..errors import ShardAudioError, ShardError
 from ..formats._archive import Archive, MemberError
 from ..formats._detect import open_archive
 from ..formats._groups import bring_together
-from ..formats._keys import Name, Naming
+from ..formats._keys import MemberName, Naming
 from ..formats.tar._archive import TarArchive
 from ..index._beside import Beside, Checksums, index_beside
 from ..storage._address import Address
@@ -24,7 +24,7 @@ from ._workers import tick
 
 
 class Member(NamedTuple):
-    name: Name
+    name: MemberName
     data: bytes
     problem: Problem | None
 
@@ -45,7 +45,7 @@ def naming_errors(url: str) -> Iterator[None]:
         raise failure from None
 
 
-def names_in(archive: Archive, naming: Naming) -> Iterator[Name]:
+def names_in(archive: Archive, naming: Naming) -> Iterator[MemberName]:
     paths = archive.names(lambda paths: bring_together(paths, naming))
     return (name for name in map(naming.parse, paths) if name is not None)
 
@@ -75,7 +75,7 @@ def read_against(
 
 
 def group(
-    url: str, names: Sequence[Name], naming: Naming, problems: list[Problem]
+    url: str, names: Sequence[MemberName], naming: Naming, problems: list[Problem]
 ) -> list[list[int]]:
     """The members of each sample, by their positions in `names`.
 

@@ -14,7 +14,7 @@ from ..audio._backend import backend
 from ..audio._clip import AudioMetaData
 from ..audio._probe import has_audio_extension, has_video_extension
 from ..errors import ShardAudioError
-from ..formats._keys import Name, Naming
+from ..formats._keys import MemberName, Naming
 from ..formats._reader import read_shard
 from ..index._beside import Beside, examine_beside
 from ..storage._open import open_url
@@ -103,7 +103,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
 
 def _verify(url: str, options: Options, naming: Naming, threads: int) -> _Verdict:
     shard, beside = redact(url), None
-    names: list[Name] = []
+    names: list[MemberName] = []
     outcomes: list[_Outcome] = []
     problems: list[Problem] = []
     faults: list[ShardAudioError] = []
@@ -164,7 +164,9 @@ def _problems_of(outcome: _Outcome, shard: str, path: str) -> Iterator[Problem]:
         yield warning("silent", "every value in the clip is zero. Check its source.", shard, path)
 
 
-def _layout_problems(shard: str, names: list[Name], beside: Beside | None) -> Iterator[Problem]:
+def _layout_problems(
+    shard: str, names: list[MemberName], beside: Beside | None
+) -> Iterator[Problem]:
     if not names:
         yield warning("empty", "the shard holds no samples. Leave it out.", shard)
     if beside and beside.index.checksums and len(names) < beside.index.members:
@@ -173,7 +175,7 @@ def _layout_problems(shard: str, names: list[Name], beside: Beside | None) -> It
 
 
 def _unsorted(
-    url: str, options: Options, naming: Naming, names: list[Name], groups: list[list[int]]
+    url: str, options: Options, naming: Naming, names: list[MemberName], groups: list[list[int]]
 ) -> Iterator[Problem]:
     """It is an error where the library's own reader then fails."""
     if apart := [g for g in groups if g[-1] - g[0] >= len(g)]:
@@ -197,14 +199,14 @@ def _can_be_regrouped(url: str, options: Options, naming: Naming) -> bool:
     return True
 
 
-def _clips(members: list[tuple[Name, _Outcome]]) -> list[AudioMetaData]:
+def _clips(members: list[tuple[MemberName, _Outcome]]) -> list[AudioMetaData]:
     """The sound of a video counts only where the sample has no other."""
     sounds = [(name.field, sound.meta) for name, sound in members if isinstance(sound, Sound)]
     others = [meta for field, meta in sounds if not has_video_extension(field)]
     return others or [meta for _, meta in sounds]
 
 
-def _sample(members: list[tuple[Name, _Outcome]]) -> Sample:
+def _sample(members: list[tuple[MemberName, _Outcome]]) -> Sample:
     fields = [
         name.field
         for name, outcome in members
@@ -214,7 +216,7 @@ def _sample(members: list[tuple[Name, _Outcome]]) -> Sample:
     return Sample(members[0][0].key or "", others or fields)
 
 
-def _shape(members: list[tuple[Name, _Outcome]]) -> Shape | None:
+def _shape(members: list[tuple[MemberName, _Outcome]]) -> Shape | None:
     if any(isinstance(outcome, Problem) for _, outcome in members):
         return None
     clips = _clips(members)

@@ -19,7 +19,7 @@ from ..decoding._stems import Stems
 from ..engine._closures import portable
 from ..engine._scope import Handler
 from ..formats._groups import Group
-from ..formats._keys import Name, Naming
+from ..formats._keys import MemberName, Naming
 from ..formats._samples import build_samples
 
 _NAMING = Naming(skip_meta=None)
@@ -46,7 +46,7 @@ class WebDataset(IterDataPipe[dict[str, Any]]):
             names, values = zip(*members, strict=True)
             yield Group(0, key, list(names), list(values))
 
-    def _members(self) -> Iterator[tuple[Name, Any]]:
+    def _members(self) -> Iterator[tuple[MemberName, Any]]:
         for path, value in self.source_datapipe:
             name = _NAMING.parse(os.fsdecode(path).replace("\\", "/"))
             if name is not None and name.key is not None:

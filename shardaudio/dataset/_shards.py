@@ -30,7 +30,7 @@ from ..errors import AudioError, SampleError, ShardAudioError
 from ..formats._extent import check_together, open_bytes, open_member, read_member
 from ..formats._keys import KeyRule, Naming
 from ..index._catalog import Catalog
-from ..index._format import Entry, Member
+from ..index._format import IndexedMember, IndexedSample
 from ..index._store import IndexStore, default_folder
 from ..reading._shard_reader import locate, origin_of
 from ..storage._address import Address
@@ -135,7 +135,7 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
     def _pickled_state(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "durations"}
 
-    def _find(self, which: SupportsIndex | str) -> tuple[int, Entry]:
+    def _find(self, which: SupportsIndex | str) -> tuple[int, IndexedSample]:
         if not isinstance(which, str):
             if not -len(self) <= operator.index(which) < len(self):
                 raise IndexError(f"position {which} is outside these {len(self):,} samples")
@@ -152,7 +152,7 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
             )
         return number, entry
 
-    def _member(self, number: int, entry: Entry, ext: str | None) -> Member:
+    def _member(self, number: int, entry: IndexedSample, ext: str | None) -> IndexedMember:
         if ext is None:
             clips = clip_names(member.field for member in entry.members)
             found = [member for member in entry.members if member.field in clips]
@@ -165,13 +165,15 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
             )
         return found[0]
 
-    def _crops(self, member: Member) -> bool:
+    def _crops(self, member: IndexedMember) -> bool:
         """A long recording that will only be cropped is not read whole."""
         if has_video_extension(member.field):  # The decoder tells whether it is a clip.
             return False
         return self._cropping is not None and member.audio is not None and _is_long(member)
 
-    def _read(self, ranges: Ranges, member: Member, sample: dict[str, Any]) -> bytes | Segment:
+    def _read(
+        self, ranges: Ranges, member: IndexedMember, sample: dict[str, Any]
+    ) -> bytes | Segment:
         if not self._crops(member):
             return read_member(ranges, member.extent)
         source = StreamSource(open_member(ranges, member.extent), member.extent.size)
@@ -196,12 +198,12 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
             raise located from located.__cause__
 
 
-def _is_long(member: Member) -> bool:
+def _is_long(member: IndexedMember) -> bool:
     """Whether to read it in parts. A short member costs little, and only a whole has a CRC."""
     return member.extent.size > _LONG_MEMBER_BYTES and not member.extent.method
 
 
-def _first_bytes(member: Member, in_part: bool) -> int:
+def _first_bytes(member: IndexedMember, in_part: bool) -> int:
     return _AUDIO_HEADER_BYTES if in_part else member.extent.stored_size
 
 

@@ -14,7 +14,7 @@ from posixpath import basename
 from .._limits import DECOMPRESSED_BYTES, ORDINARY_RATIO, check_ratio
 from ..errors import ShardAudioError, ShardError, TruncatedShardError
 from ._archive import Archive, MemberError
-from ._keys import Name, Naming
+from ._keys import MemberName, Naming
 from ._places import places_of
 
 _BYTES_PER_MEMBER = 512  # Even an empty one takes memory.
@@ -25,7 +25,7 @@ class Group:
     place: int
     """Its number within the shard."""
     key: str | None
-    names: list[Name] = field(default_factory=list)
+    names: list[MemberName] = field(default_factory=list)
     data: list[bytes] = field(default_factory=list)
     """Empty if the group was not wanted."""
     error: ShardError | None = None
@@ -109,7 +109,7 @@ def bring_together(paths: Sequence[str], naming: Naming) -> list[list[int]]:
     """The indices of each sample's members. A duplicate starts a list of its own."""
     members: list[tuple[int, str]] = []
 
-    def names() -> Iterator[Name]:
+    def names() -> Iterator[MemberName]:
         for index, path in enumerate(paths):
             if name := naming.parse(path):
                 members.append((index, sys.intern(name.field)))

@@ -34,7 +34,7 @@ def _is_side_file(name: str) -> bool:
     return name.lower() in _SIDE_FILES or name.lower().endswith(_SIDE_STREAMS)
 
 
-class Name(NamedTuple):
+class MemberName(NamedTuple):
     path: str
     key: str | None
     """None for a file that belongs to no sample."""
@@ -53,7 +53,7 @@ class Naming:
         if self.keys not in ("first-dot", "last-dot"):
             raise ValueError(f"keys must be 'first-dot' or 'last-dot', not {self.keys!r}")
 
-    def parse(self, path: str) -> Name | None:
+    def parse(self, path: str) -> MemberName | None:
         """None for a member that is passed over."""
         skip = self.skip_meta
         if skip and ("__" in path or skip is not _METADATA) and skip.match(path):
@@ -65,8 +65,8 @@ class Naming:
             if self.select_files is not None and not self.select_files(path):
                 return None
         if parts := self.split(path):
-            return _new_tuple(Name, (path, parts[0], parts[1]))
-        return Name(path, None, "") if self.keep_keyless and not path.endswith("/") else None
+            return _new_tuple(MemberName, (path, parts[0], parts[1]))
+        return MemberName(path, None, "") if self.keep_keyless and not path.endswith("/") else None
 
     def split(self, path: str) -> tuple[str, str] | None:
         """The key and the field. None for a file that belongs to no sample."""

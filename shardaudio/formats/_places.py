@@ -14,16 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ShardError
-from ._keys import Name
+from ._keys import MemberName
 
 
-def places_of(names: Iterable[Name]) -> NDArray[np.int64]:
+def places_of(names: Iterable[MemberName]) -> NDArray[np.int64]:
     """Samples are numbered in the order of their first members. No name is kept."""
     hashes, lengths, kinds = array("q"), array("I"), array("I")
     kind_of: dict[frozenset[str], int] = {}
     latest: str | None = None
 
-    def key_of(name: Name) -> str | None:
+    def key_of(name: MemberName) -> str | None:
         """A file without a key stays with the member before it."""
         nonlocal latest
         latest = latest if name.key is None else name.key

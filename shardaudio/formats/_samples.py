@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import ShardError
 from ._groups import Group
-from ._keys import Name
+from ._keys import MemberName
 
 Sample = dict[str, Any]
 Mark = tuple[int, int]
@@ -40,7 +40,7 @@ def refuse_returning_keys(groups: Iterable[Group]) -> Iterator[Group]:
         yield group
 
 
-def returning_key_error(name: Name) -> ShardError:
+def returning_key_error(name: MemberName) -> ShardError:
     return ShardError(
         f"the key {name.key!r} returns after other keys, so its members are not neighbours, and "
         "the samples already read from this shard are suspect: they may lack members. Pack it "

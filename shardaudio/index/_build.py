@@ -15,11 +15,11 @@ from ..formats._archive import MemberError
 from ..formats._detect import open_archive
 from ..formats._extent import CRC_MISMATCH, Extent, open_member
 from ..formats._groups import bring_together
-from ..formats._keys import Name, Naming
+from ..formats._keys import MemberName, Naming
 from ..formats._samples import duplicate_error
 from ..formats.tar._header import BLOCK
 from ..storage._ranges import Ranges, Window, buffered
-from ._format import Entry, Member, Origin, ShardIndex, encode_index
+from ._format import IndexedMember, IndexedSample, Origin, ShardIndex, encode_index
 
 _FINGERPRINT_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 12
@@ -59,8 +59,8 @@ def build_index(
     ranges: Ranges, origin: Origin, naming: Naming, checksums: bool, old: ShardIndex | None
 ) -> tuple[bytes, bool]:
     """The index, and whether checksums that `old` held were dropped as those of another shard."""
-    names: list[Name] = []
-    members: list[Member] = []
+    names: list[MemberName] = []
+    members: list[IndexedMember] = []
     with open_archive(buffered(Window(ranges, 0, origin.size), _BUFFER_BYTES)) as archive:
         for path in archive.names(lambda paths: bring_together(paths, naming)):
             if name := naming.parse(path):
@@ -73,7 +73,7 @@ def build_index(
                 audio = _describe(ranges, extent, path) if has_audio_extension(path) else None
                 if checksums and extent.crc is None:
                     extent = extent._replace(crc=_crc_of(ranges, extent))
-                members.append(Member(name.field, extent, guard, audio))
+                members.append(IndexedMember(name.field, extent, guard, audio))
     has_dropped = False
     if old is not None and old.checksums and old.guard_bytes == archive.guard_bytes == BLOCK:
         has_dropped = not _inherit(old, names, members)
@@ -82,7 +82,7 @@ def build_index(
     return data, has_dropped
 
 
-def _inherit(old: ShardIndex, names: list[Name], members: list[Member]) -> bool:
+def _inherit(old: ShardIndex, names: list[MemberName], members: list[IndexedMember]) -> bool:
     """Give a tar's members their old checksums, unless it is another shard.
 
     Damage leaves the headers as they were, or else breaks their own checksums. So this is the
@@ -118,10 +118,12 @@ def _describe(ranges: Ranges, extent: Extent, path: str) -> AudioMetaData | None
         return None
 
 
-def _entries(names: list[Name], members: list[Member], groups: list[list[int]]) -> Iterator[Entry]:
+def _entries(
+    names: list[MemberName], members: list[IndexedMember], groups: list[list[int]]
+) -> Iterator[IndexedSample]:
     for group in groups:
         name = names[group[0]]
         is_repeat = group[0] > 0 and names[group[0] - 1].key == name.key
         if is_repeat or any(names[i].field in ("__key__", "__url__") for i in group):
             raise duplicate_error(name.path, name.field)
-        yield Entry(name.key or "", [members[index] for index in group])
+        yield IndexedSample(name.key or "", [members[index] for index in group])

@@ -21,9 +21,9 @@ from ..storage._ranges import Ranges
 from ..storage._redact import redact
 from . import _key_table
 from ._build import fingerprint, guard_of
-from ._format import Entry, Member, ShardIndex
+from ._format import IndexedMember, IndexedSample, ShardIndex
 from ._pool import ensure_indexes
-from ._store import IndexStore, Stored, store
+from ._store import IndexStore, StoredIndex, store
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Catalog:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def entry(self, position: int) -> tuple[int, Entry]:
+    def entry(self, position: int) -> tuple[int, IndexedSample]:
         """The number of the sample's shard, and the sample."""
         number = bisect.bisect_right(self._starts, position) - 1
         return number, self._ask(number, lambda index: index.entry(position - self._starts[number]))
@@ -72,7 +72,7 @@ class Catalog:
             candidates = self._candidates(key)
         return [position for position in candidates if self.entry(position)[1].key == key]
 
-    def open(self, number: int, needs: Iterable[tuple[Member, int]]) -> Ranges:
+    def open(self, number: int, needs: Iterable[tuple[IndexedMember, int]]) -> Ranges:
         """The shard, for reading so many bytes from the start of each member, and their guards."""
         shard = self.shards[number]
         ranges = shard.open(self._stored[number].version)
@@ -97,7 +97,7 @@ class Catalog:
             )
         self._stored[number] = stored._replace(version=now)  # It was only touched or copied.
 
-    def check_member(self, number: int, ranges: Ranges, member: Member) -> None:
+    def check_member(self, number: int, ranges: Ranges, member: IndexedMember) -> None:
         guard_bytes = self._ask(number, lambda index: index.guard_bytes)
         if guard_of(ranges, member.extent, guard_bytes) != member.guard:
             raise ShardError(
@@ -150,7 +150,7 @@ class Catalog:
             self._mapped[number] = index
         return index
 
-    def _adopt(self, number: int, new: Stored) -> ShardIndex:
+    def _adopt(self, number: int, new: StoredIndex) -> ShardIndex:
         old = self._stored[number]
         # Other workers still count positions by the old shard.
         if (new.samples, new.origin.fingerprint) != (old.samples, old.origin.fingerprint):

@@ -36,7 +36,7 @@ class Origin(NamedTuple):
     """In a cache folder: the version of the index that lay beside the shard then, if any."""
 
 
-class Member(NamedTuple):
+class IndexedMember(NamedTuple):
     field: str
     extent: Extent
     guard: int
@@ -44,9 +44,9 @@ class Member(NamedTuple):
     audio: AudioMetaData | None
 
 
-class Entry(NamedTuple):
+class IndexedSample(NamedTuple):
     key: str
-    members: list[Member]
+    members: list[IndexedMember]
 
 
 def _encode_key(key: str) -> bytes:
@@ -77,7 +77,7 @@ def _read_varints(data: bytes) -> Iterator[int]:
             raise BadCopyError
 
 
-def _numbers_of(member: Member, names: dict[str, int]) -> Iterator[int]:
+def _numbers_of(member: IndexedMember, names: dict[str, int]) -> Iterator[int]:
     extent, audio = member.extent, member.audio
     flags = _IS_COMPRESSED * bool(extent.method) | _HAS_CRC * (extent.crc is not None)
     yield flags | _IS_AUDIO * (audio is not None)
@@ -96,7 +96,7 @@ def _numbers_of(member: Member, names: dict[str, int]) -> Iterator[int]:
         yield names.setdefault(audio.encoding, len(names))
 
 
-def _members_from(numbers: Iterator[int], names: list[str]) -> list[Member]:
+def _members_from(numbers: Iterator[int], names: list[str]) -> list[IndexedMember]:
     take, members = numbers.__next__, []
     for flags in numbers:
         field, offset, size, guard = names[take()], take(), take(), take()
@@ -104,7 +104,7 @@ def _members_from(numbers: Iterator[int], names: list[str]) -> list[Member]:
         extent = Extent(offset, size, stored_size, method, take() if flags & _HAS_CRC else None)
         is_audio = flags & _IS_AUDIO
         audio = AudioMetaData(take(), take(), take(), take(), names[take()]) if is_audio else None
-        members.append(Member(field, extent, guard, audio))
+        members.append(IndexedMember(field, extent, guard, audio))
     return members
 
 
@@ -113,7 +113,7 @@ def _pack(header: dict[str, Any], *body: bytes | bytearray) -> bytes:
     return pack(struct.pack("<I", len(text)), text, *body)
 
 
-def encode_index(origin: Origin, guard_bytes: int, entries: Iterable[Entry]) -> bytes:
+def encode_index(origin: Origin, guard_bytes: int, entries: Iterable[IndexedSample]) -> bytes:
     names: dict[str, int] = {}
     records, ends, durations, hashes = bytearray(), [0], [], []
     member_count = checksum_count = 0
@@ -179,11 +179,11 @@ class ShardIndex:
         if self._records > self.file.size:
             raise BadCopyError
 
-    def entry(self, place: int) -> Entry:
+    def entry(self, place: int) -> IndexedSample:
         start, end = struct.unpack("<QQ", self.file.read(self._ends + 8 * place, 16))
         return self._parse(self.file.read(self._records + start, end - start))
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[IndexedSample]:
         ends = np.frombuffer(self.file.read(self._ends, 8 * (self.samples + 1)), "<u8")
         records = self.file.read(self._records, self.file.size - self._records)
         if (ends[:-1] > ends[1:]).any():
@@ -201,7 +201,7 @@ class ShardIndex:
         body = self.file.read(self._ends, self.file.size - self._ends)
         return _pack(self._header | {"origin": origin._asdict()}, body)
 
-    def _parse(self, record: bytes) -> Entry:
+    def _parse(self, record: bytes) -> IndexedSample:
         try:
             length = next(_read_varints(record))
             at = max(-(-length.bit_length() // 7), 1)
@@ -214,4 +214,4 @@ class ShardIndex:
             for member in members
         ):
             raise BadCopyError
-        return Entry(key, members)
+        return IndexedSample(key, members)

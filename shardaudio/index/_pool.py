@@ -21,13 +21,13 @@ from tqdm import tqdm
 from .._cores import usable_cores
 from ..errors import ShardAudioError
 from ..storage._address import Address
-from ._store import IndexStore, Stored
+from ._store import IndexStore, StoredIndex
 
 _WORTH_PROCESSES_BYTES = 16 << 20
 _MOST_WORKERS = 16
 _SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve; _serve()"
 
-_Reply = tuple[Stored | ShardAudioError, list[str]]
+_Reply = tuple[StoredIndex | ShardAudioError, list[str]]
 """With the warnings."""
 
 
@@ -39,7 +39,7 @@ def _serve() -> None:
             store, shard = pickle.load(sys.stdin.buffer)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
-                result: Stored | ShardAudioError
+                result: StoredIndex | ShardAudioError
                 try:
                     result = store.build(shard)
                 except ShardAudioError as error:
@@ -58,7 +58,7 @@ class _Builders:
         self.children: dict[int, subprocess.Popen[bytes]] = {}
         self._is_stopped = False
 
-    def build(self, store: IndexStore, shard: Address) -> Stored:
+    def build(self, store: IndexStore, shard: Address) -> StoredIndex:
         try:
             result, messages = self._ask((store, dataclasses.replace(shard, options=None)))
         except (OSError, EOFError, pickle.UnpicklingError):
@@ -97,10 +97,10 @@ class _Builders:
 
 def ensure_indexes(
     shards: Sequence[Address], store: IndexStore, workers: int | None, progress: bool | None
-) -> list[Stored]:
+) -> list[StoredIndex]:
     """Each shard's index. `progress=None` shows a bar on a terminal."""
 
-    def build(shard: Address) -> Stored:
+    def build(shard: Address) -> StoredIndex:
         if found := store.find(shard):  # Another rank may have built it by now.
             return found
         return builders.build(store, shard) if uses_processes and shard.path else store.build(shard)

@@ -21,7 +21,7 @@ from ._format import Origin, ShardIndex
 from ._outdated import lacks_members
 
 
-class Stored(NamedTuple):
+class StoredIndex(NamedTuple):
     """A verified index, as an address."""
 
     path: str
@@ -68,7 +68,7 @@ class IndexStore:
     checksums: bool = False
     """Whether an index needs a checksum of every member. Making those reads the whole shard."""
 
-    def find(self, shard: Address) -> Stored | None:
+    def find(self, shard: Address) -> StoredIndex | None:
         """A sound and current index that suits these settings."""
         with naming_errors(shard):
             version, beside = shard.version(), version_beside(shard)
@@ -91,7 +91,7 @@ class IndexStore:
                 return None
             return self._keep_copy(index, shard, version, beside)
 
-    def build(self, shard: Address, afresh: bool = False) -> Stored:
+    def build(self, shard: Address, afresh: bool = False) -> StoredIndex:
         """The checksums of the shard's earlier index are kept, unless it is built `afresh`."""
         with naming_errors(shard):
             version, beside = shard.version(), version_beside(shard)
@@ -150,7 +150,7 @@ class IndexStore:
             record.write(b"")
         return True
 
-    def _accept(self, path: str, shard: Address, version: Version) -> Stored | None:
+    def _accept(self, path: str, shard: Address, version: Version) -> StoredIndex | None:
         with contextlib.suppress(BadCopyError):
             index = ShardIndex(path)
             if self._suits(index, shard, version):
@@ -160,7 +160,7 @@ class IndexStore:
 
     def _keep_copy(
         self, index: ShardIndex, shard: Address, version: Version, beside: Version
-    ) -> Stored:
+    ) -> StoredIndex:
         here = index.origin._replace(stamp=version.stamp, location=shard.location)
         data = index.encode_for(here._replace(beside=_label(beside)))
         store(Address.of(self._cached(shard)), data)
@@ -195,5 +195,5 @@ def _label(version: Version | None) -> str:
     return "" if version is None else f"{version.size} {version.stamp}"
 
 
-def _stored(path: str, index: ShardIndex, version: Version) -> Stored:
-    return Stored(path, index.file.digest, index.samples, index.origin, version)
+def _stored(path: str, index: ShardIndex, version: Version) -> StoredIndex:
+    return StoredIndex(path, index.file.digest, index.samples, index.origin, version)

@@ -46,7 +46,7 @@ _MAX_LINK_DEPTH = 40
 
 
 @dataclasses.dataclass(slots=True)
-class _Entry:
+class _TarEntry:
     name: str
     kind: int
     offset: int
@@ -69,12 +69,12 @@ class TarArchive(Archive):
         self._offset = self._known_size = 0
         self._archive_start: int | None = 0  # of the latest of joined archives; None after a jump
         self._ends_in_zeros = False
-        self._entry: _Entry | None = None
-        self._link_targets: dict[str, list[_Entry]] | None = None
+        self._entry: _TarEntry | None = None
+        self._link_targets: dict[str, list[_TarEntry]] | None = None
         self._linked = LinkedData()
 
     def names(self, arrange: Arrange | None = None) -> Iterator[str]:
-        read, plain = self._stream.read, _Entry("", _FILE, 0, 0, "", b"")
+        read, plain = self._stream.read, _TarEntry("", _FILE, 0, 0, "", b"")
         try:
             block, self._head = self._head or read(BLOCK), b""
             while True:
@@ -147,7 +147,7 @@ class TarArchive(Archive):
             self._name_member(error)
             raise
 
-    def _read_aside(self, entry: _Entry) -> bytes:
+    def _read_aside(self, entry: _TarEntry) -> bytes:
         self._stream.seek(entry.offset)
         data: bytes = self._stream.read(entry.size)
         self._stream.seek(self._offset)
@@ -163,7 +163,7 @@ class TarArchive(Archive):
         entry = self._current_file()
         return Extent(entry.offset, entry.size, entry.size)
 
-    def _current_file(self) -> _Entry:
+    def _current_file(self) -> _TarEntry:
         """The current member, or the file that it links to."""
         entry = self._entry
         if entry is None:
@@ -186,7 +186,7 @@ class TarArchive(Archive):
         if error.member is None and self._entry is not None:
             error.member = self._entry.name
 
-    def _next_entry(self, block: bytes) -> _Entry | None:
+    def _next_entry(self, block: bytes) -> _TarEntry | None:
         """The member whose headers start with this block, or after the zeros that do."""
         extended: dict[bytes, bytes] = {}
         block = self._find_header(block, expects_member=False)
@@ -220,7 +220,7 @@ class TarArchive(Archive):
         if b"path" in extended:
             self.next_names = [_parse_long_name(extended[b"path"])]
 
-    def _parse_entry(self, block: bytes, extended: dict[bytes, bytes]) -> _Entry:
+    def _parse_entry(self, block: bytes, extended: dict[bytes, bytes]) -> _TarEntry:
         name, kind, size, link = parse_name(block), block[156], parse_number(block[124:136]), ""
         if kind not in NO_PLAIN_FILES:
             kind = _FILE
@@ -238,7 +238,7 @@ class TarArchive(Archive):
                 kind = _SPARSE
         if kind in _WITHOUT_DATA:
             size, link = 0, _parse_long_name(extended.get(b"linkpath", block[157:257]))
-        return _Entry(name, kind, self._offset, size, link, block)
+        return _TarEntry(name, kind, self._offset, size, link, block)
 
     def _find_header(self, block: bytes, expects_member: bool) -> bytes:
         """The header from this block on, or nothing at a proper end. Joined archives are one."""
@@ -344,7 +344,7 @@ class TarArchive(Archive):
             f"the shard is truncated: it ends at byte {self._offset:,}, {where}. Copy it again."
         )
 
-    def _follow(self, link: _Entry) -> _Entry:
+    def _follow(self, link: _TarEntry) -> _TarEntry:
         if self._link_targets is None:
             self._link_targets = self._list_whole_entries()
         entry = link
@@ -364,16 +364,16 @@ class TarArchive(Archive):
             "Pack the shard again with tar --dereference."
         )
 
-    def _list_whole_entries(self) -> dict[str, list[_Entry]]:
+    def _list_whole_entries(self) -> dict[str, list[_TarEntry]]:
         size = self._stream.seek(0, io.SEEK_END)
-        entries: dict[str, list[_Entry]] = {}
+        entries: dict[str, list[_TarEntry]] = {}
         for _, entry in self._all_entries():
             if entry.offset + entry.size <= size:
                 entry.header = entry.header if self.is_damaged else b""
                 entries.setdefault(posixpath.normpath(entry.name), []).append(entry)
         return entries
 
-    def _all_entries(self) -> Iterator[tuple[TarArchive, _Entry]]:
+    def _all_entries(self) -> Iterator[tuple[TarArchive, _TarEntry]]:
         """Another pass over the headers, which leaves this one where it is."""
         self._stream.seek(0)
         archive = TarArchive(self._stream)

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..._limits import HEADER_BYTES
 from ...storage._local_file import LocalFile
-from .._keys import Name, Naming
+from .._keys import MemberName, Naming
 from ._header import (
     BLOCK,
     checksum_holds,
@@ -104,7 +104,7 @@ class Survey:
         self._hashes.fromlist(self._naming.key_hashes(paths))
         return True
 
-    def _parse(self, paths: list[str]) -> list[Name]:
+    def _parse(self, paths: list[str]) -> list[MemberName]:
         return [name for name in map(self._naming.parse, paths) if name and name.key is not None]
 
     def _fields_at_end(self) -> set[str] | None:

@@ -17,7 +17,7 @@ from ...storage._ranges import Ranges
 from .._archive import MemberError
 from .._extent import Extent, Prefetched, check_together, read_member
 from .._groups import Group, check_sample
-from .._keys import Name, Naming
+from .._keys import MemberName, Naming
 from .._places import places_of
 from ._archive import TarArchive
 
@@ -39,7 +39,7 @@ class Plan:
         self.first_scattered: int | None = int(strays.min()) if len(strays) else None
         """The first place whose members are not neighbours."""
 
-    def _names(self) -> Iterator[Name]:
+    def _names(self) -> Iterator[MemberName]:
         self._archive.jump(0)
         try:
             for path in self._archive.names():

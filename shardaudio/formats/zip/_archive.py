@@ -28,7 +28,7 @@ _ENCRYPTED_FLAG, _UTF8_FLAG = 1, 0x800
 _MAX_LINK_DEPTH = 40
 
 
-class _Entry(NamedTuple):
+class _ZipEntry(NamedTuple):
     """What is needed of a ZipInfo, in a third of its memory."""
 
     name: str
@@ -43,10 +43,10 @@ class _Entry(NamedTuple):
     is_link: bool
 
 
-def _entry_of(info: zipfile.ZipInfo) -> _Entry:
+def _entry_of(info: zipfile.ZipInfo) -> _ZipEntry:
     stored_name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_FLAG else "cp437")
     plain_name = decode_name(stored_name)
-    return _Entry(
+    return _ZipEntry(
         unicode_path(info.extra, stored_name) or plain_name,
         plain_name,
         info.header_offset,
@@ -151,7 +151,7 @@ class ZipArchive(Archive):
         self._stream.seek(offset)
         return self._stream.read(count)
 
-    def _local_header(self, entry: _Entry) -> tuple[str, int] | None:
+    def _local_header(self, entry: _ZipEntry) -> tuple[str, int] | None:
         """The name in a member's own header, and where its data starts."""
         header = self.read_at(min(entry.header_offset, self._bounds[-1]), _LOCAL_HEADER_BYTES)
         if len(header) < _LOCAL_HEADER_BYTES or not header.startswith(b"PK\x03\x04"):
@@ -164,7 +164,7 @@ class ZipArchive(Archive):
             name = entry.name if name == entry.plain_name else name
         return name, entry.header_offset + _LOCAL_HEADER_BYTES + sum(lengths)
 
-    def _extent_of(self, entry: _Entry) -> Extent:
+    def _extent_of(self, entry: _ZipEntry) -> Extent:
         member = self._names[self._index]
         if entry.is_encrypted:
             problem = "it is encrypted. Pack the shard again without a password."
@@ -178,7 +178,7 @@ class ZipArchive(Archive):
             return Extent(offset, entry.size, entry.stored_size, entry.method, entry.crc)
         raise MemberError(f"it is damaged: {problem}. Copy the shard again.", member=member)
 
-    def _current_file(self) -> _Entry:
+    def _current_file(self) -> _ZipEntry:
         """The current member, or the file that it links to."""
         index: int | None = self._index
         for _ in range(_MAX_LINK_DEPTH):
@@ -206,7 +206,7 @@ class ZipArchive(Archive):
                 return self._by_name[path]
         return None
 
-    def _read_entry(self, entry: _Entry) -> bytes:
+    def _read_entry(self, entry: _ZipEntry) -> bytes:
         try:
             return read_member(self, self._extent_of(entry))
         except MemoryError:

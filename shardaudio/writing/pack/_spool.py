@@ -12,7 +12,7 @@ from ...cli._arguments import Options
 from ...cli._members import address_of, group, naming_errors, read_against, read_members
 from ...cli._report import Problem, warning
 from ...errors import ShardAudioError
-from ...formats._keys import KeyRule, Name, Naming
+from ...formats._keys import KeyRule, MemberName, Naming
 from ...index._beside import DAMAGED_INDEX, examine_beside
 from ...storage._put import writing
 from ...storage._redact import redact
@@ -26,7 +26,7 @@ def spool_shard(
     """Samples with a bad member are left out, and so is one that a cut may have split."""
     url, spool = job
     shard, naming = redact(url), Naming(keys, keep_keyless=True, skip_meta=None)
-    names: list[Name] = []
+    names: list[MemberName] = []
     parts: list[Part | None] = []
     problems: list[Problem] = []
     with writing(spool), open(spool, "wb") as file:
