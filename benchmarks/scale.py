@@ -28,10 +28,10 @@ from unittest import mock
 import numpy as np
 import soundfile
 import webdataset
+from shardaudio.formats.tar._survey import Survey
 
 import shardaudio as sa
 from shardaudio.formats._keys import Naming
-from shardaudio.formats.tar._survey import Survey
 from shardaudio.storage._local_file import LocalFile
 
 MOST_GROWTH = 15

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from shardaudio.formats.tar._survey import _sorted_files
+from shardaudio.formats.tar._sorted import _sorted_files
 
 from .checks import Check
 

@@ -17,8 +17,8 @@ from ..audio._render import Rendering
 from ..audio._source import MemorySource
 from ..errors import SampleError, ShardAudioError
 from ..formats._keys import Naming
-from ..formats._reader import read_shard
 from ..formats._samples import Sample
+from ..index._reading import read_shard
 from ..storage._open import open_url
 from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, cores, positive, shard_urls

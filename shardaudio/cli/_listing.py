@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,13 +14,14 @@ from ..formats._detect import open_archive
 from ..formats._extent import open_member
 from ..formats._keys import MemberName, Naming
 from ..index._beside import Beside, examine_beside
+from ..index._outdated import is_outdated
 from ..storage._address import Address
 from ..storage._checked import BadCopyError
 from ..storage._open import open_url
 from ..storage._ranges import Ranges
 from ..storage._redact import redact
 from ._arguments import Options
-from ._members import address_of, group, names_in, naming_errors
+from ._members import address_of, group, naming_errors
 from ._report import Problem
 from ._workers import tick
 
@@ -69,27 +68,33 @@ def list_shard(url: str, options: Options, naming: Naming) -> Listing:
 
 
 def _from_index(address: Address, naming: Naming) -> Listing | None:
-    """None also if a clip is bad, because the index does not say why."""
+    """None if there is no right index, and also if a clip is bad: the index does not say why."""
     beside = examine_beside(address)
-    if isinstance(beside, Beside) and beside.is_current and beside.index.origin.keys == naming.keys:
-        with contextlib.suppress(BadCopyError):
-            samples = [
-                (key, [Field(member.field, member.extent.size, member.audio) for member in members])
-                for key, members in beside.index.entries()
-            ]
-            if all(field.audio for _, fields in samples for field in clips_among(fields)):
-                return Listing(samples, [])
-    return None
+    if not isinstance(beside, Beside) or not beside.is_current:
+        return None
+    index = beside.index
+    try:
+        if index.origin.keys != naming.keys or is_outdated(index, address.open(), not address.path):
+            return None
+        samples = [
+            (key, [Field(member.field, member.extent.size, member.audio) for member in members])
+            for key, members in index.entries()
+        ]
+    except BadCopyError:
+        return None
+    has_all_clips = all(field.audio for _, fields in samples for field in clips_among(fields))
+    return Listing(samples, []) if has_all_clips else None
 
 
 def _from_headers(
     url: str, options: Options, naming: Naming, problems: list[Problem]
 ) -> Iterator[tuple[MemberName, Field]]:
     with open_url(url, options) as stream, open_archive(stream) as archive:
-        address = address_of(url, options) if _can_jump(stream, archive) else None
+        can_jump = stream.seekable() and archive.can_seek
+        address = address_of(url, options) if can_jump else None
         ranges = address.open() if address else None
         least = 0 if address and address.path else _WORTH_A_REQUEST_BYTES
-        for name in names_in(archive, naming):
+        for name in archive.members(naming):
             size, audio = 0, None
             try:
                 source = _current(archive, ranges, least)
@@ -102,14 +107,10 @@ def _from_headers(
             yield name, Field(name.field, size, audio)
 
 
-def _can_jump(stream: io.BufferedReader, archive: Archive) -> bool:
-    return stream.seekable() and getattr(archive, "can_seek", True)
-
-
 def _current(archive: Archive, ranges: Ranges | None, least: int) -> Source:
     """Of a stored member of `least` bytes or more, only what a parser asks for is read."""
     if ranges is not None:
         extent = archive.locate()
-        if not extent.method and extent.size >= least:
+        if extent is not None and not extent.method and extent.size >= least:
             return StreamSource(open_member(ranges, extent), extent.size)
     return MemorySource(archive.read())

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..errors import ShardAudioError, ShardError
-from ..formats._archive import Archive, MemberError
+from ..formats._archive import MemberError
 from ..formats._detect import open_archive
 from ..formats._groups import bring_together
 from ..formats._keys import MemberName, Naming
-from ..formats.tar._archive import TarArchive
-from ..index._beside import Beside, Checksums, index_beside
+from ..index._beside import Beside, index_beside
+from ..index._reading import use_checksums
 from ..storage._address import Address
 from ..storage._open import local_path, open_url
 from ..storage._redact import redact
@@ -45,11 +45,6 @@ def naming_errors(url: str) -> Iterator[None]:
         raise failure from None
 
 
-def names_in(archive: Archive, naming: Naming) -> Iterator[MemberName]:
-    paths = archive.names(lambda paths: bring_together(paths, naming))
-    return (name for name in map(naming.parse, paths) if name is not None)
-
-
 def read_members(url: str, options: Options, naming: Naming) -> Iterator[Member]:
     """Checked against any index beside the shard. A fault that ends the shard is raised."""
     with naming_errors(url):
@@ -62,11 +57,10 @@ def read_against(
     beside: Beside | None, url: str, options: Options, naming: Naming
 ) -> Iterator[Member]:
     with naming_errors(url), open_url(url, options) as stream, open_archive(stream) as archive:
-        if beside and isinstance(archive, TarArchive) and not archive.is_compressed:
-            archive.is_damaged = Checksums(beside.index).is_damaged
-        for name in names_in(archive, naming):
+        use_checksums(archive, beside)
+        for name in archive.members(naming):
             try:
-                data = archive.read()
+                data = archive.read_checked()
             except MemberError as error:
                 yield Member(name, b"", Problem.of(error, redact(url), name.path))
             else:

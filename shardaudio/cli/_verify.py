@@ -15,8 +15,8 @@ from ..audio._clip import AudioMetaData
 from ..audio._probe import has_audio_extension, has_video_extension
 from ..errors import ShardAudioError
 from ..formats._keys import MemberName, Naming
-from ..formats._reader import read_shard
 from ..index._beside import Beside, examine_beside
+from ..index._reading import read_shard
 from ..storage._open import open_url
 from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls
@@ -32,7 +32,10 @@ from ._workers import Inline, each_shard, in_order
 _REINDEX = "Copy it again, or run `shardaudio index --overwrite` if you trust the shard."
 _BAD_INDEXES = {
     "damaged": f"its index is damaged, so its checksums are lost. {_REINDEX}",
-    "foreign": f"its index was made for other contents, so no checksum applies. {_REINDEX}",
+    "foreign": (
+        "its index was made for other contents, so no checksum applies. Copy it again, or run "
+        "`shardaudio index` if you trust the shard."
+    ),
 }
 _Outcome = Sound | Problem | None
 

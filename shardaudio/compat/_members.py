@@ -12,7 +12,7 @@ from webdataset import reraise_exception
 
 from ..engine._scope import Handler, enclosing_scope
 from ..formats._keys import METADATA_NAMES, Naming
-from ..formats._reader import whole_groups
+from ..index._reading import whole_groups
 from ..reading._opener import open_shard
 from ..reading._shard_reader import locate
 from ..storage._address import Address

@@ -6,7 +6,8 @@ from . import _functional
 from ._archives import TarArchiveLoader, ZipArchiveLoader
 from ._files import FileLister, FileOpener, FSSpecFileLister, FSSpecFileOpener
 from ._functional import IterableWrapper, Mapper
-from ._samples import SampleDecoder, WebDataset
+from ._samples import SampleDecoder
+from ._samples import WebDatasetIterDataPipe as WebDataset
 
 __all__ = [
     "FSSpecFileLister",

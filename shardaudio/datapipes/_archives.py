@@ -12,11 +12,10 @@ from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from ..errors import ShardAudioError, ShardError
-from ..formats._archive import LinkError, MemberError
+from ..formats._archive import LinkError, MemberError, in_stored_order
 from ..formats._detect import open_archive
-from ..formats.tar._archive import TarArchive
-from ..index._beside import Checksums
 from ..index._lookup import IndexLookup
+from ..index._reading import use_checksums
 from ..reading._shard_reader import locate
 from ..storage._address import Address
 from ..storage._ranges import from_here
@@ -33,14 +32,12 @@ def _address_of(path: str, stream: Any) -> Address | None:
 
 def _read_files(stream: Any, address: Address | None) -> Iterator[tuple[str, bytes]]:
     with open_archive(from_here(stream)) as archive:
-        if address and isinstance(archive, TarArchive) and not archive.is_compressed:
-            beside = IndexLookup(address).result()
-            if beside and beside.index.checksums:
-                archive.is_damaged = Checksums(beside.index).is_damaged
-        for name in archive.names(lambda names: [list(range(len(names)))]):
+        if address and archive.uses_index:
+            use_checksums(archive, IndexLookup(address).result())
+        for name in archive.walk(in_stored_order):
             try:
                 if not name.endswith("/"):
-                    yield name, archive.read()
+                    yield name, archive.read_checked()
             except MemberError as error:
                 may_be_folder = "." not in posixpath.basename(name)
                 if not (isinstance(error, LinkError) and may_be_folder):

@@ -20,12 +20,12 @@ from ..engine._closures import portable
 from ..engine._scope import Handler
 from ..formats._groups import Group
 from ..formats._keys import MemberName, Naming
-from ..formats._samples import build_samples
+from ..formats._samples import refuse_returning_keys, samples_of
 
 _NAMING = Naming(skip_meta=None)
 
 
-class WebDataset(IterDataPipe[dict[str, Any]]):
+class WebDatasetIterDataPipe(IterDataPipe[dict[str, Any]]):
     """Groups (path, value) into `{"__key__": path up to the extension, ".ext": value}`."""
 
     def __init__(self, source_datapipe: Any) -> None:
@@ -36,7 +36,7 @@ class WebDataset(IterDataPipe[dict[str, Any]]):
         for _, groups in itertools.groupby(
             self._groups(), lambda g: posixpath.dirname(g.key or "")
         ):
-            for _, result in build_samples(groups, {}):
+            for _, result in samples_of(refuse_returning_keys(groups), {}):
                 if isinstance(result, Exception):
                     raise result
                 yield result

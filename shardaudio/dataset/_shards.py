@@ -1,4 +1,4 @@
-"""`Shards`: random access to the samples in unmodified tar and zip shards."""
+"""`Shards`: random access to the samples in unmodified shards."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ from ..engine._closures import PicklesClosures
 from ..errors import AudioError, SampleError, ShardAudioError
 from ..formats._extent import check_together, open_bytes, open_member, read_member
 from ..formats._keys import KeyRule, Naming
-from ..index._catalog import Catalog
-from ..index._format import IndexedMember, IndexedSample
+from ..index._catalog import Catalog, CatalogEntry
+from ..index._format import IndexedMember
 from ..index._store import IndexStore, default_folder
 from ..reading._shard_reader import locate, origin_of
 from ..storage._address import Address
@@ -45,9 +45,20 @@ _AUDIO_HEADER_BYTES = 4096
 class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
     """A map-style dataset: `[position]` and `[key]` give the samples that `WebDataset` gives.
 
-    Shards without a sound, current index are indexed here, `workers` at a time. The index goes to
-    `index_dir`, or with `index_beside` next to its shard, where it is always looked for.
-    `decode` is what `.decode()` takes, or a list of such; None leaves members as bytes.
+    Shards that have no sound and current index are indexed when this is created.
+
+    Args:
+        urls: The shards, as for `WebDataset`: plain tars or zips, local or remote.
+        decode: What `.decode()` takes, or a list of such. None leaves members as bytes.
+        storage_options: For fsspec, such as credentials and an endpoint.
+        timeout: Seconds to wait for a silent server before asking again.
+        keys: A key is the path up to the "first-dot" of the base name, or the "last-dot".
+        allow_pickle: Decode pickled members, which can run any code.
+        index_dir: The folder for new indexes. The default is `SHARDAUDIO_INDEX_DIR`, or else one
+            in the user's cache.
+        index_beside: Write each new index next to its shard, where it is always looked for.
+        workers: So many shards are indexed at once. The default depends on the cores.
+        progress: Whether to show a bar while indexing. By default, a terminal gets one.
     """
 
     def __init__(
@@ -83,13 +94,14 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         return isinstance(key, str) and bool(self._catalog.positions(key))
 
     def __getitem__(self, which: SupportsIndex | str) -> dict[str, Any]:
-        number, entry = self._find(which)
+        entry = self._find(which)
+        number = entry.shard
         shard = self._catalog.shards[number]
         sample: dict[str, Any] = {"__key__": entry.key, **origin_of(shard.url)}
         needs = [(m, _first_bytes(m, in_part=self._crops(m))) for m in entry.members]
         with self._naming_errors(number, f"{entry.key}.{entry.members[0].field}"):
             check_together([member.extent for member in entry.members])
-            ranges = self._catalog.open(number, needs)
+            ranges = self._catalog.open(entry, needs)
         for member in entry.members:
             with self._naming_errors(number, f"{entry.key}.{member.field}"):
                 self._catalog.check_member(number, ranges, member)
@@ -103,8 +115,12 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         return self._decoder._decode_among(sample, stems)
 
     def keys(self) -> Iterator[str]:
-        """Each sample's key, in order of position."""
-        return (self._catalog.entry(position)[1].key for position in range(len(self)))
+        """List the keys, without reading any shard.
+
+        Yields:
+            Each sample's key, in order of position.
+        """
+        return (self._catalog.entry(position).key for position in range(len(self)))
 
     @functools.cached_property
     def durations(self) -> NDArray[np.float64]:
@@ -112,21 +128,38 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         return self._catalog.durations()
 
     def info(self, key: SupportsIndex | str, ext: str | None = None) -> AudioMetaData:
-        """A clip's metadata, from the index. `ext` may be left out if the sample has one clip."""
-        member = self._member(*self._find(key), ext)
+        """Look a clip's metadata up in the index.
+
+        Args:
+            key: The sample's key, or its position.
+            ext: The clip's field, such as "flac". It may be left out if the sample has one clip.
+
+        Returns:
+            What `shardaudio.info` gives for that clip.
+        """
+        member = self._member(self._find(key), ext)
         if member.audio is not None:
             return member.audio
         with self.open(key, ext) as stream:
             return info(stream)
 
     def open(self, key: SupportsIndex | str, ext: str | None = None) -> io.RawIOBase:
-        """A seekable stream of one member, for `load` and `info`. A long one is read on demand."""
-        number, entry = self._find(key)
-        member, shard = self._member(number, entry, ext), self._catalog.shards[number]
+        """Open one member, for example for `load` or `info`.
+
+        Args:
+            key: The sample's key, or its position.
+            ext: The member's field, such as "flac". Without it, the sample's one clip is opened.
+
+        Returns:
+            A stream that can seek. Of a long member, only the parts asked for are read.
+        """
+        entry = self._find(key)
+        number, member = entry.shard, self._member(entry, ext)
         name = f"{entry.key}.{member.field}"
-        path, is_long = f"{redact(shard.url)}/{name}", _is_long(member)
+        path = f"{self._url_of(entry)}/{name}"
+        is_long = _is_long(member)
         with self._naming_errors(number, name):
-            ranges = self._catalog.open(number, [(member, _first_bytes(member, in_part=is_long))])
+            ranges = self._catalog.open(entry, [(member, _first_bytes(member, in_part=is_long))])
             self._catalog.check_member(number, ranges, member)
             if is_long:
                 return open_member(ranges, member.extent, path)
@@ -135,7 +168,7 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
     def _pickled_state(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "durations"}
 
-    def _find(self, which: SupportsIndex | str) -> tuple[int, IndexedSample]:
+    def _find(self, which: SupportsIndex | str) -> CatalogEntry:
         if not isinstance(which, str):
             if not -len(self) <= operator.index(which) < len(self):
                 raise IndexError(f"position {which} is outside these {len(self):,} samples")
@@ -143,16 +176,19 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         positions = self._catalog.positions(which)
         if not positions:
             raise KeyError(which)
-        number, entry = self._catalog.entry(positions[0])
+        entry = self._catalog.entry(positions[0])
         if len(positions) > 1:
             raise SampleError(
                 f"the key {which!r} names {len(positions)} samples, at the positions "
                 f"{positions[:5]}. Look them up by position.",
-                url=redact(self._catalog.shards[number].url),
+                url=self._url_of(entry),
             )
-        return number, entry
+        return entry
 
-    def _member(self, number: int, entry: IndexedSample, ext: str | None) -> IndexedMember:
+    def _url_of(self, entry: CatalogEntry) -> str:
+        return redact(self._catalog.shards[entry.shard].url)
+
+    def _member(self, entry: CatalogEntry, ext: str | None) -> IndexedMember:
         if ext is None:
             clips = clip_names(member.field for member in entry.members)
             found = [member for member in entry.members if member.field in clips]
@@ -160,7 +196,7 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
             found = [member for member in entry.members if member.field == ext.lower().lstrip(".")]
         if len(found) != 1:
             raise KeyError(
-                f"{redact(self._catalog.shards[number].url)}: sample {entry.key!r} has no "
+                f"{self._url_of(entry)}: sample {entry.key!r} has no "
                 f"{ext or 'single audio member'}. Name one of {[m.field for m in entry.members]}."
             )
         return found[0]

@@ -1,1 +1,1 @@
-"""Shard formats: bytes in, sample dicts out."""
+"""Shard formats. `_archive.py` says what a format is, and `_detect.py` lists them."""

@@ -22,6 +22,14 @@ class Extent(NamedTuple):
     crc: int | None = None
     """The CRC-32 of the data, where the archive or its index has one."""
 
+    @property
+    def is_located(self) -> bool:
+        return self.method != UNLOCATED
+
+
+UNLOCATED = 1 << 16
+"""The `method` of a member that only its format can read. Its `offset` is then its number in the
+shard. All other methods are zip's ways to compress."""
 
 CRC_MISMATCH = (
     "it is damaged: its CRC checksum does not match. Copy the shard again. If a tar was changed "
@@ -33,11 +41,12 @@ _CLOSE_BYTES = 1 << 20  # A request's latency costs more than so many bytes.
 
 
 def read_member(ranges: Ranges, extent: Extent) -> bytes:
+    """A member's whole data, unpacked and checked."""
     MEMBER_BYTES.check(extent.stored_size, "it has {} bytes", ShardError)
     data = ranges.read_at(extent.offset, extent.stored_size)
     if len(data) < extent.stored_size:
         raise TruncatedShardError(_TRUNCATED)
-    if extent.method != zipfile.ZIP_STORED:
+    if extent.method not in (zipfile.ZIP_STORED, UNLOCATED):
         data = unzip(data, extent.method, extent.size)
     if len(data) != extent.size or (extent.crc is not None and zlib.crc32(data) != extent.crc):
         raise ShardError(CRC_MISMATCH)
@@ -97,7 +106,8 @@ class _Stored:
         self._summed = self._crc = 0
 
     def read_at(self, offset: int, count: int) -> bytes:
-        data, (_, size, _, _, expected) = self._fetch(offset, count), self._extent
+        data = self._fetch(offset, count)
+        size, expected = self._extent.size, self._extent.crc
         if expected is not None and offset <= self._summed < offset + count:
             self._crc = zlib.crc32(memoryview(data)[self._summed - offset :], self._crc)
             self._summed = offset + count

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import ShardError
@@ -12,23 +12,43 @@ from ._keys import MemberName
 Sample = dict[str, Any]
 Mark = tuple[int, int]
 """Where a sample is, in any stream of the same shard: its place, which is its number there, and an
-offset. That is the number of its first tar block, from 1, or 0 if it must be found by its place."""
+offset that lets its format jump to it. With the offset 0, it must be found by its place."""
 START: Mark = (0, 0)
+IsWanted = Callable[[int], bool]
+"""Says by a sample's place whether to read it."""
+Results = Iterator[tuple[Mark, Sample | ShardError]]
+"""Samples, and the faults that cost no more than one sample."""
 
 
-def build_samples(
-    groups: Iterable[Group], origin: Mapping[str, str]
-) -> Iterator[tuple[int, Sample | ShardError]]:
-    """Yield each sample with its place, and each fault that costs no more than one sample.
+def wanted_from(start: Mark, is_wanted: IsWanted) -> IsWanted:
+    """`is_wanted`, without the samples before `start`."""
+    first = start[0]
+    return (lambda place: place >= first and is_wanted(place)) if first else is_wanted
 
-    `origin` holds `__url__` and the like.
-    """
-    for group in refuse_returning_keys(groups):
-        for result in build_sample(group, origin):
-            yield group.place, result
+
+def samples_of(groups: Iterable[Group], origin: Mapping[str, str]) -> Results:
+    """`origin` holds `__url__` and the like."""
+    for group in groups:
+        for result in _build_sample(group, origin):
+            yield (group.place, group.offset), result
+
+
+def picked_samples(
+    groups: Iterator[Group], marks: Sequence[Mark], origin: Mapping[str, str]
+) -> Results:
+    """The samples with these sorted marks. No group is taken after the last of them."""
+    for place, _ in marks:
+        group = next((group for group in groups if group.place == place), None)
+        if group is None:
+            raise ShardError(
+                f"it has no sample number {place:,}, so it is not the shard that was read "
+                "before. Restore it, or start without the saved state."
+            )
+        yield from samples_of([group], origin)
 
 
 def refuse_returning_keys(groups: Iterable[Group]) -> Iterator[Group]:
+    """Raise an error at a group that holds the rest of an earlier sample."""
     fields_by_key: dict[int, frozenset[str]] = {}
     field_sets: dict[frozenset[str], frozenset[str]] = {}
     for group in groups:
@@ -50,7 +70,7 @@ def returning_key_error(name: MemberName) -> ShardError:
     )
 
 
-def build_sample(group: Group, origin: Mapping[str, str]) -> list[Sample | ShardError]:
+def _build_sample(group: Group, origin: Mapping[str, str]) -> list[Sample | ShardError]:
     """The group's faults, and then its sample if it has one."""
     if group.error is not None:
         return [group.error]

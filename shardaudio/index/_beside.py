@@ -6,9 +6,10 @@ import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import ShardNotFoundError, StorageError
 from ..storage._address import Address, Version
@@ -21,6 +22,7 @@ from ._format import ShardIndex
 # So many samples' headers are compared. A remote shard takes a request for each.
 _LOCAL_PROBES, _REMOTE_PROBES = 64, 3
 _REINDEX = "Copy the index again, or run `shardaudio index --overwrite` on a shard that you trust."
+_REINDEX_FOREIGN = "Copy the index again, or run `shardaudio index` on a shard that you trust."
 
 DAMAGED_INDEX = (
     "its index is damaged or of a later version, so the shard cannot be checked, and new checksums "
@@ -50,9 +52,10 @@ def read_beside(shard: Address, version: Version) -> ShardIndex:
 
 def warn_of_lost_checksums(shard: Address, is_damaged: bool) -> None:
     cause = "is damaged or of a later version" if is_damaged else "was made for other contents"
+    advice = _REINDEX if is_damaged else _REINDEX_FOREIGN
     warnings.warn(
         f"{redact(shard.url)}: its index {cause}, so any checksums in it no longer protect the "
-        f"shard. {_REINDEX}",
+        f"shard. {advice}",
         stacklevel=2,
     )
 
@@ -66,7 +69,7 @@ def _share_of_same_headers(index: ShardIndex, shard: Address, version: Version) 
     same = [
         guard_of(ranges, member.extent, index.guard_bytes) == member.guard
         for member in members
-        if member.extent.offset <= version.size
+        if member.extent.is_located and member.extent.offset <= version.size
     ]
     return sum(same) / len(same) if same else 1.0
 
@@ -87,6 +90,8 @@ def describes(index: ShardIndex, shard: Address, version: Version) -> bool:
 
 @dataclass(frozen=True)
 class Beside:
+    """The index that was found beside a shard."""
+
     index: ShardIndex
     is_current: bool
     """If not, the shard was touched, damaged, cut or appended to. Only the checksums hold."""
@@ -125,7 +130,7 @@ def index_beside(shard: Address, on_answer: Callable[[], object] = lambda: None)
 
 
 class Checksums:
-    """A tar's checksums by offset, for a reader that meets the members in the tar's own order."""
+    """A shard's checksums by offset, for a reader that meets the members in the shard's order."""
 
     def __init__(self, index: ShardIndex) -> None:
         rows = (
@@ -138,10 +143,13 @@ class Checksums:
             table = np.fromiter(rows, np.dtype((np.int64, 3)))
         except BadCopyError:  # It passed `verify`, so it was written wrong, and proves nothing.
             table = np.empty((0, 3), np.int64)
-        self._offsets, self._guards, self._crcs = table[table[:, 0].argsort()].T.copy()
+        offsets: NDArray[Any] = table[:, 0]
+        self.is_sorted = len(table) == index.members and bool((offsets[:-1] < offsets[1:]).all())
+        """Whether the members lie sample by sample, so that each sample's are neighbours."""
+        self._offsets, self._guards, self._crcs = table[offsets.argsort()].T.copy()
 
     def is_damaged(self, offset: int, data: bytes, header: bytes) -> bool:
-        """`header` is the block before `offset`. Under another header, it is another member."""
+        """See `Archive.member_identity`. Under another header, it is another member."""
         at = self._offsets.searchsorted(offset)
         return bool(
             at < len(self._offsets)

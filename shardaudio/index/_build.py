@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import zlib
 from collections.abc import Iterator
 
-from ..audio._clip import AudioMetaData
 from ..audio._probe import has_audio_extension, open_clip
-from ..audio._source import StreamSource
+from ..audio._source import MemorySource, Source, StreamSource
 from ..errors import AudioError, ShardError
-from ..formats._archive import MemberError
+from ..formats._archive import Archive, MemberError
 from ..formats._detect import open_archive
-from ..formats._extent import CRC_MISMATCH, Extent, open_member
+from ..formats._extent import CRC_MISMATCH, UNLOCATED, Extent, open_member
 from ..formats._groups import bring_together
 from ..formats._keys import MemberName, Naming
 from ..formats._samples import duplicate_error
-from ..formats.tar._header import BLOCK
 from ..storage._ranges import Ranges, Window, buffered
 from ._format import IndexedMember, IndexedSample, Origin, ShardIndex, encode_index
+from ._outdated import needs_measuring
 
 _FINGERPRINT_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 12
@@ -58,49 +58,85 @@ class InBlocks:
 def build_index(
     ranges: Ranges, origin: Origin, naming: Naming, checksums: bool, old: ShardIndex | None
 ) -> tuple[bytes, bool]:
-    """The index, and whether checksums that `old` held were dropped as those of another shard."""
+    """The index, and whether checksums that `old` held were dropped as those of another shard.
+
+    With `checksums`, every member gets one, and one that differs from that in `old` is an error.
+    """
     names: list[MemberName] = []
     members: list[IndexedMember] = []
     with open_archive(buffered(Window(ranges, 0, origin.size), _BUFFER_BYTES)) as archive:
-        for path in archive.names(lambda paths: bring_together(paths, naming)):
-            if name := naming.parse(path):
-                try:
-                    extent = archive.locate()
-                except MemberError as error:
-                    raise ShardError(*error.args, member=path) from None
-                guard = guard_of(ranges, extent, archive.guard_bytes)
-                names.append(name)
-                audio = _describe(ranges, extent, path) if has_audio_extension(path) else None
-                if checksums and extent.crc is None:
-                    extent = extent._replace(crc=_crc_of(ranges, extent))
-                members.append(IndexedMember(name.field, extent, guard, audio))
-    has_dropped = False
-    if old is not None and old.checksums and old.guard_bytes == archive.guard_bytes == BLOCK:
-        has_dropped = not _inherit(old, names, members)
+        known: dict[int, IndexedMember] = {}
+        if old and old.checksums and archive.uses_index and old.guard_bytes == archive.guard_bytes:
+            known = {m.extent.offset: m for entry in old.entries() for m in entry.members}
+        outdated: set[int] = set()
+        if old and not old.is_measured_right:
+            outdated = {offset for offset, member in known.items() if needs_measuring(member)}
+        for name in archive.members(naming):
+            try:
+                member = _current_member(archive, ranges, name)
+            except MemberError as error:
+                raise ShardError(*error.args, member=name.path) from None
+            extent = member.extent
+            if extent.crc is None and (checksums or extent.offset in outdated):
+                member = member._replace(extent=extent._replace(crc=_crc_of(ranges, extent)))
+            names.append(name)
+            members.append(member)
+
+    is_same_shard = _has_same_headers(known, members)
+    for number, member in enumerate(members):
+        before = known.get(member.extent.offset)
+        if is_same_shard and before is not None and before.extent.crc is not None:
+            if checksums and member.extent.crc != before.extent.crc:
+                raise ShardError(CRC_MISMATCH, member=names[number].path)
+            members[number] = _inherit(member, before, member.extent.offset in outdated)
+
     groups = bring_together([name.path for name in names], naming)
     data = encode_index(origin, archive.guard_bytes, _entries(names, members, groups))
-    return data, has_dropped
+    return data, not is_same_shard
 
 
-def _inherit(old: ShardIndex, names: list[MemberName], members: list[IndexedMember]) -> bool:
-    """Give a tar's members their old checksums, unless it is another shard.
+def _current_member(archive: Archive, ranges: Ranges, name: MemberName) -> IndexedMember:
+    is_audio, audio = has_audio_extension(name.path), None
+    extent = archive.locate()
+    if extent is None:
+        data = archive.read()
+        number, label = archive.member_identity()
+        extent = Extent(number, len(data), len(data), UNLOCATED, zlib.crc32(data))
+        guard = zlib.crc32(label)
+    else:
+        data = None
+        guard = guard_of(ranges, extent, archive.guard_bytes)
+    if is_audio:
+        # A bad clip gets no metadata. Its error comes when it is read, and costs no other sample.
+        with contextlib.suppress(AudioError, ShardError):
+            audio = open_clip(_source_of(ranges, extent, data), name.path).meta
+    return IndexedMember(name.field, extent, guard, audio)
+
+
+def _source_of(ranges: Ranges, extent: Extent, data: bytes | None) -> Source:
+    if data is not None:
+        return MemorySource(data)
+    return StreamSource(open_member(ranges, extent), extent.size)
+
+
+def _has_same_headers(known: dict[int, IndexedMember], members: list[IndexedMember]) -> bool:
+    """Whether this is the shard whose members were `known`, by their offsets.
 
     Damage leaves the headers as they were, or else breaks their own checksums. So this is the
     same shard, perhaps appended to, if it has the indexed headers as far as it goes.
     """
-    before = {member.extent.offset: member for entry in old.entries() for member in entry.members}
-    now = {member.extent.offset: member.guard for member in members}
-    last = max([min(before, default=0), *now])
-    if any(now.get(offset) != before[offset].guard for offset in before if offset <= last):
-        return False
-    for number, member in enumerate(members):
-        known = before.get(member.extent.offset)
-        if known is not None and known.extent.crc is not None:
-            if member.extent.crc not in (None, known.extent.crc):
-                raise ShardError(CRC_MISMATCH, member=names[number].path)
-            extent = member.extent._replace(crc=known.extent.crc)
-            members[number] = member._replace(extent=extent, audio=known.audio)
-    return True
+    guards = {member.extent.offset: member.guard for member in members}
+    last = max([min(known, default=0), *guards])
+    return all(guards.get(offset) == known[offset].guard for offset in known if offset <= last)
+
+
+def _inherit(member: IndexedMember, before: IndexedMember, is_outdated: bool) -> IndexedMember:
+    """The member with its old checksum. It may have been damaged since, so the old metadata
+    counts too. If that is outdated, the new one counts, provided that the checksum holds."""
+    audio = before.audio
+    if is_outdated:
+        audio = member.audio if member.extent.crc == before.extent.crc else None
+    return member._replace(extent=member.extent._replace(crc=before.extent.crc), audio=audio)
 
 
 def _crc_of(ranges: Ranges, extent: Extent) -> int:
@@ -108,14 +144,6 @@ def _crc_of(ranges: Ranges, extent: Extent) -> int:
     for offset in range(extent.offset, stop, _STEP_BYTES):
         crc = zlib.crc32(ranges.read_at(offset, min(_STEP_BYTES, stop - offset)), crc)
     return crc
-
-
-def _describe(ranges: Ranges, extent: Extent, path: str) -> AudioMetaData | None:
-    """A bad clip gets no metadata. Its error comes when it is read, and costs no other sample."""
-    try:
-        return open_clip(StreamSource(open_member(ranges, extent), extent.size), path).meta
-    except (AudioError, ShardError):
-        return None
 
 
 def _entries(

@@ -8,26 +8,46 @@ import hashlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ShardError, StorageError, TruncatedShardError
+from ..formats._detect import open_archive
 from ..formats._extent import Prefetched
+from ..formats._keys import Naming
 from ..storage._address import Address, Version, local_version
 from ..storage._checked import BadCopyError
-from ..storage._ranges import Ranges
+from ..storage._ranges import Ranges, Window, buffered
 from ..storage._redact import redact
 from . import _key_table
 from ._build import fingerprint, guard_of
-from ._format import IndexedMember, IndexedSample, ShardIndex
+from ._format import IndexedMember, ShardIndex
 from ._pool import ensure_indexes
 from ._store import IndexStore, StoredIndex, store
 
 T = TypeVar("T")
 
 _MOST_MAPPED = 128  # Each map holds a file descriptor.
+
+
+class CatalogEntry(NamedTuple):
+    """A sample, and where it is."""
+
+    shard: int
+    """The number of its shard."""
+    place: int
+    """Its number within that shard."""
+    key: str
+    members: list[IndexedMember]
+
+
+class _Picked(dict[int, bytes]):
+    """`Ranges` for the members of one sample that their format has read, by their offsets."""
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        return self[offset]
 
 
 class Catalog:
@@ -56,10 +76,11 @@ class Catalog:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def entry(self, position: int) -> tuple[int, IndexedSample]:
-        """The number of the sample's shard, and the sample."""
+    def entry(self, position: int) -> CatalogEntry:
         number = bisect.bisect_right(self._starts, position) - 1
-        return number, self._ask(number, lambda index: index.entry(position - self._starts[number]))
+        place = position - self._starts[number]
+        key, members = self._ask(number, lambda index: index.entry(place))
+        return CatalogEntry(number, place, key, members)
 
     def durations(self) -> NDArray[np.float64]:
         return np.concatenate([self._ask(n, ShardIndex.durations) for n in range(len(self.shards))])
@@ -70,18 +91,31 @@ class Catalog:
         except BadCopyError:
             self._write_key_table()
             candidates = self._candidates(key)
-        return [position for position in candidates if self.entry(position)[1].key == key]
+        return [position for position in candidates if self.entry(position).key == key]
 
-    def open(self, number: int, needs: Iterable[tuple[IndexedMember, int]]) -> Ranges:
+    def open(self, entry: CatalogEntry, needs: Iterable[tuple[IndexedMember, int]]) -> Ranges:
         """The shard, for reading so many bytes from the start of each member, and their guards."""
+        number = entry.shard
         shard = self.shards[number]
         ranges = shard.open(self._stored[number].version)
         if shard.path is not None:
             self._require_same(number, ranges, local_version(os.stat(shard.path)))
+        if not entry.members[0].extent.is_located:
+            return self._pick(entry, ranges)
+        if shard.path is not None:
             return ranges
         guard_bytes = self._ask(number, lambda index: index.guard_bytes)
         spans = [(m.extent.offset - guard_bytes, m.extent.offset + count) for m, count in needs]
         return Prefetched(ranges, spans)
+
+    def _pick(self, entry: CatalogEntry, ranges: Ranges) -> Ranges:
+        """Have the shard's format read the sample. The caller checks the members' checksums."""
+        size = self._stored[entry.shard].version.size
+        with open_archive(buffered(Window(ranges, 0, size))) as archive:
+            _, sample = next(archive.pick(Naming(self._store.keys), {}, [(entry.place, 0)]))
+        if isinstance(sample, ShardError):
+            raise sample
+        return _Picked({m.extent.offset: sample.get(m.field, b"") for m in entry.members})
 
     def _require_same(self, number: int, ranges: Ranges, now: Version) -> None:
         """Without checksums, another shard with equal headers would pass for the indexed one."""
@@ -98,6 +132,9 @@ class Catalog:
         self._stored[number] = stored._replace(version=now)  # It was only touched or copied.
 
     def check_member(self, number: int, ranges: Ranges, member: IndexedMember) -> None:
+        """Raise an error if the member's header is not the one that was indexed."""
+        if not member.extent.is_located:
+            return
         guard_bytes = self._ask(number, lambda index: index.guard_bytes)
         if guard_of(ranges, member.extent, guard_bytes) != member.guard:
             raise ShardError(
@@ -123,6 +160,7 @@ class Catalog:
             self._key_table = _key_table.KeyTable(data, len(self), self._digest)
 
     def _ask(self, number: int, question: Callable[[ShardIndex], T]) -> T:
+        """Put a question to a shard's index, which is found or built anew if it proves bad."""
         try:
             return question(self._index(number))
         except BadCopyError:

@@ -20,6 +20,9 @@ from ..storage._checked import BadCopyError, CheckedFile, pack
 
 _KIND, _VERSION = "index", 1
 _LISTING = 2
+"""Raise it when a format lists other members than before, and see `_outdated.py`."""
+_DECODER = 2
+"""Raise it when `info` says something else of any clip than before, and see `_outdated.py`."""
 _IS_COMPRESSED, _HAS_CRC, _IS_AUDIO = 1, 2, 4
 
 
@@ -40,7 +43,7 @@ class IndexedMember(NamedTuple):
     field: str
     extent: Extent
     guard: int
-    """The CRC-32 of the header bytes just before the data, which shows a shard that has changed."""
+    """The CRC-32 of its header, or else of its name. It shows a shard that has changed."""
     audio: AudioMetaData | None
 
 
@@ -97,13 +100,16 @@ def _numbers_of(member: IndexedMember, names: dict[str, int]) -> Iterator[int]:
 
 
 def _members_from(numbers: Iterator[int], names: list[str]) -> list[IndexedMember]:
-    take, members = numbers.__next__, []
+    take = numbers.__next__
+    members = []
     for flags in numbers:
         field, offset, size, guard = names[take()], take(), take(), take()
         method, stored_size = (take(), take()) if flags & _IS_COMPRESSED else (0, size)
-        extent = Extent(offset, size, stored_size, method, take() if flags & _HAS_CRC else None)
-        is_audio = flags & _IS_AUDIO
-        audio = AudioMetaData(take(), take(), take(), take(), names[take()]) if is_audio else None
+        crc = take() if flags & _HAS_CRC else None
+        audio = None
+        if flags & _IS_AUDIO:
+            audio = AudioMetaData(take(), take(), take(), take(), names[take()])
+        extent = Extent(offset, size, stored_size, method, crc)
         members.append(IndexedMember(field, extent, guard, audio))
     return members
 
@@ -133,6 +139,7 @@ def encode_index(origin: Origin, guard_bytes: int, entries: Iterable[IndexedSamp
         "kind": _KIND,
         "version": _VERSION,
         "listing": _LISTING,
+        "decoder": _DECODER,
         "origin": origin._asdict(),
         "samples": len(hashes),
         "members": member_count,
@@ -159,7 +166,8 @@ class ShardIndex:
             """How many of the members have a CRC-32."""
             self.guard_bytes: int = header["guard_bytes"]
             self.is_listed_right: bool = header.get("listing") == _LISTING
-            """If not, see `_index_outdated`."""
+            self.is_measured_right: bool = header.get("decoder") == _DECODER
+            """If either is False, `_outdated.py` tells whether that matters for this shard."""
             self._names: list[str] = header["names"]
             numbers = self.origin.size, self.samples, self.members, self.checksums, self.guard_bytes
             is_sound = (
@@ -209,9 +217,10 @@ class ShardIndex:
             members = _members_from(_read_varints(record[at + length :]), self._names)
         except (StopIteration, IndexError, ValueError) as error:
             raise BadCopyError from error
-        if not members or not all(
-            self.guard_bytes <= member.extent.offset <= self.origin.size - member.extent.stored_size
-            for member in members
-        ):
+        if not members or not all(self._is_inside(member.extent) for member in members):
             raise BadCopyError
         return IndexedSample(key, members)
+
+    def _is_inside(self, extent: Extent) -> bool:
+        last_offset = self.origin.size - extent.stored_size
+        return self.guard_bytes <= extent.offset <= last_offset or not extent.is_located

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +19,12 @@ from ..storage._urls import INDEX_SUFFIX
 from ._beside import DAMAGED_INDEX, describes, read_beside, version_beside, warn_of_lost_checksums
 from ._build import InBlocks, build_index, fingerprint
 from ._format import Origin, ShardIndex
-from ._outdated import lacks_members
+from ._outdated import is_outdated
+
+_REPLACED = (
+    "its index was made for other contents. The new one has the checksums of the shard as it is "
+    "now."
+)
 
 
 class StoredIndex(NamedTuple):
@@ -111,7 +117,9 @@ class IndexStore:
                 if self.checksums:
                     raise ShardError(DAMAGED_INDEX) from None
                 data, has_dropped, is_damaged = build(None)[0], True, True
-            if has_dropped:
+            if has_dropped and self.checksums:
+                warnings.warn(f"{redact(shard.url)}: {_REPLACED}", stacklevel=2)
+            elif has_dropped:
                 warn_of_lost_checksums(shard, is_damaged)
             if shard.version() != version:
                 raise ShardError(
@@ -136,15 +144,17 @@ class IndexStore:
             index.origin.keys == self.keys
             and not lacks_checksums
             and describes(index, shard, version)
-            and (index.is_listed_right or self._proves_right(index, shard, version))
+            and self._is_up_to_date(index, shard, version)
         )
 
-    def _proves_right(self, index: ShardIndex, shard: Address, version: Version) -> bool:
-        """An empty file records that it did, so that an index is checked once."""
-        record = Address.of(os.path.join(self.folder, f"{index.file.digest.hex()}.checked"))
+    def _is_up_to_date(self, index: ShardIndex, shard: Address, version: Version) -> bool:
+        """An empty file records that an older index proved right, so that it is checked once."""
+        if index.is_listed_right and index.is_measured_right:
+            return True
+        record = Address.of(os.path.join(self.folder, f"{index.file.digest.hex()}.checked2"))
         if os.path.exists(record.url):
             return True
-        if lacks_members(index, shard.open(version), is_remote=shard.path is None):
+        if is_outdated(index, shard.open(version), is_remote=shard.path is None):
             return False
         with contextlib.suppress(OSError):
             record.write(b"")

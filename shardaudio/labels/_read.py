@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from .._limits import check_unpacked
 from ..errors import LabelError, ShardAudioError, ShardError
 from ..formats._compression import Decompressed, compression_of
-from ..formats._detect import open_archive
-from ..formats.tar._header import BLOCK, checksum_holds
+from ..formats._detect import HEAD_BYTES, format_of, open_archive
 from ..storage._open import open_url
 from ..storage._redact import redact
 from ..storage._stream import adapt, read_failure
@@ -43,7 +42,7 @@ def read_rows(
     try:
         with open_url(url, storage_options, timeout) as file:
             head, read = _decompress(file)
-            if _is_tar(head) or head.startswith(b"PK\x03\x04"):
+            if format_of(head):
                 yield from _read_archive(_rewound(file, head, read), reading)
                 return
             for line, values in _parse(head, read, redact(url), reading):
@@ -60,16 +59,12 @@ def read_rows(
 
 
 def _decompress(file: io.BufferedReader) -> tuple[bytes, Callable[[int], bytes]]:
-    head = file.read(BLOCK)
+    head = file.read(HEAD_BYTES)
     if (name := compression_of(head)) and not re.match(rb"BZh(?![1-9](1AY|\x17))", head):
         stream = Decompressed(name, head, file, is_shard=False)
-        head = stream.read(BLOCK)
-        return head, stream.read if _is_tar(head) else _bounded(stream)
+        head = stream.read(HEAD_BYTES)
+        return head, stream.read if format_of(head) else _bounded(stream)
     return head, file.read
-
-
-def _is_tar(head: bytes) -> bool:
-    return len(head) == BLOCK and checksum_holds(head)
 
 
 def _bounded(stream: Decompressed) -> Callable[[int], bytes]:
@@ -109,7 +104,7 @@ def _read_archive(file: io.BufferedReader, reading: Reading) -> Iterator[Row]:
             if _LABEL_MEMBER.fullmatch(member.rpartition("/")[2].lower()):
                 is_found, data = True, io.BytesIO(archive.read())
                 with _naming(member):
-                    for line, values in _parse(data.read(BLOCK), data.read, member, reading):
+                    for line, values in _parse(data.read(HEAD_BYTES), data.read, member, reading):
                         yield Row(line, values, member)
     if is_workbook:
         raise LabelError("it is a spreadsheet's workbook. Save it as CSV in UTF-8.")

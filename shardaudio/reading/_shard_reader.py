@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from ..engine._ids import Id, SampleId
 from ..errors import ShardAudioError, ShardError
 from ..formats._keys import Naming
-from ..formats._reader import pick_samples, read_shard
 from ..formats._samples import START, Sample
 from ..index._lookup import IndexLookup
+from ..index._reading import pick_samples, read_shard
 from ..storage._open import local_path
 from ..storage._redact import name_in_errors, redact
 from ..storage._stream import read_failure

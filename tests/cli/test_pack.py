@@ -16,7 +16,7 @@ from support.sounds import encode, reference, signal
 
 import shardaudio as sa
 from shardaudio.formats._keys import Naming
-from shardaudio.formats._reader import read_shard
+from shardaudio.index._reading import read_shard
 from shardaudio.storage._address import Address
 
 FILES = {

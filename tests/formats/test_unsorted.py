@@ -1,5 +1,6 @@
 import contextlib
 import io
+import itertools
 import random
 import tarfile
 import time
@@ -15,8 +16,7 @@ from support.shards import tar_bytes, write, zip_bytes
 
 from shardaudio import ShardError, TruncatedShardError, tariterators
 from shardaudio.formats._keys import Naming
-from shardaudio.formats._reader import pick_samples, read_shard
-from shardaudio.formats.tar._survey import Survey
+from shardaudio.index._reading import pick_samples, read_shard
 from shardaudio.index._store import portable_index
 from shardaudio.storage._address import Address
 from shardaudio.storage._local_file import LocalFile
@@ -86,17 +86,11 @@ def check(url, names):
 
 
 @pytest.fixture
-def slow_reads(monkeypatch):
-    """A network mount: each read at an offset takes a millisecond, by the clock."""
-    reads, peek = [], LocalFile.peek_at
-    monkeypatch.setattr(LocalFile, "peek_at", lambda *args: reads.append(args) or peek(*args))
-    monkeypatch.setattr(time, "perf_counter", lambda: len(reads) / 1000)
-    return reads
-
-
-@pytest.fixture
-def quick_reads(monkeypatch):
-    monkeypatch.setattr(time, "perf_counter", lambda: 0)
+def scans(monkeypatch):
+    """The size of each read that the scan for returning keys makes."""
+    counts, peek = [], LocalFile.peek_at
+    monkeypatch.setattr(LocalFile, "peek_at", lambda *args: counts.append(args[2]) or peek(*args))
+    return counts
 
 
 @pytest.fixture
@@ -117,18 +111,18 @@ def index_of(tmp_path, data):
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("kind", ["tar", "mounted tar", "zip", "remote zip", "remote indexed tar"])
-def test_every_order_gives_whole_samples_and_marks(order, kind, tmp_path, remote, request):
+@pytest.mark.parametrize("kind", ["tar", "indexed tar", "zip", "remote zip", "remote indexed tar"])
+def test_every_order_gives_whole_samples_and_marks(order, kind, tmp_path, remote):
     data = pack(ORDERS[order], zip_bytes if "zip" in kind else tar_bytes)
-    if kind == "mounted tar":
-        request.getfixturevalue("slow_reads")
     index = index_of(tmp_path, data) if "indexed" in kind else None
+    if kind == "indexed tar":
+        write(tmp_path / "x.saidx", index)
     check(remote(data, index) if "remote" in kind else write(tmp_path / "x", data), ORDERS[order])
 
 
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
 @pytest.mark.parametrize("folder", ["", "é" * 60 + "/"])
-def test_one_extra_member_anywhere_is_found(format, folder, tmp_path, quick_reads):
+def test_one_extra_member_anywhere_is_found(format, folder, tmp_path):
     names = [folder + name for name in HIDDEN]
     joined = pack(names[:90], tar_bytes, format) + pack(names[90:], tar_bytes, format)
     check(write(tmp_path / "x.tar", joined), names)
@@ -159,35 +153,42 @@ def test_options_apply_before_members_are_brought_together(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("fields", [["wav"], ["wav", "json"]])
-def test_a_sorted_tar_on_a_slow_mount_is_not_passed_over(fields, tmp_path, slow_reads):
-    names = [f"{i:04}.{field}" for i in range(1000) for field in fields]
-    assert len(list(results(write(tmp_path / "x.tar", pack(names))))) == 1000
-    assert len(slow_reads) < 50
+def test_a_tar_whose_index_shows_it_sorted_is_not_scanned(tmp_path, scans):
+    path = write(tmp_path / "x.tar", pack(SORTED))
+    write(tmp_path / "x.tar.saidx", portable_index(Address.of(path)))
+    assert ([sample for _, sample in results(path)], scans) == (expected(SORTED), [])
+    write(tmp_path / "x.tar", pack([*SORTED, "d/050.txt"]))
+    check(path, [*SORTED, "d/050.txt"])
 
 
-def test_resuming_a_sorted_tar_makes_no_pass(tmp_path, slow_reads, quick_reads):
+def test_resuming_a_sorted_tar_makes_no_pass(tmp_path, scans):
     path = write(tmp_path / "x.tar", pack([f"{i:04}.wav" for i in range(1000)]))
     mark, sample = list(results(path))[900]
-    slow_reads.clear()
+    scans.clear()
     assert next(results(path, start=mark)) == (mark, sample)
-    assert len(slow_reads) < 50
+    assert scans == []
 
 
-def test_a_sorted_file_is_passed_over_once_until_it_changes(
-    tmp_path, slow_reads, quick_reads, monkeypatch
-):
+def test_a_sorted_file_is_passed_over_once_until_it_changes(tmp_path, scans, monkeypatch):
     now = time.time_ns()
     monkeypatch.setattr(time, "time_ns", lambda: now + 10**12)
     path = write(tmp_path / "x.tar", pack(SORTED))
-    first, reads = list(results(path)), len(slow_reads)
-    assert (list(results(path)), len(slow_reads)) == (first, reads)
+    first, reads = list(results(path)), len(scans)
+    assert (list(results(path)), len(scans)) == (first, reads)
     check(write(tmp_path / "x.tar", pack(HIDDEN + AUDIO[:1])), HIDDEN + AUDIO[:1])
 
 
-def test_a_stray_that_gives_no_sign_is_an_error_on_a_slow_mount(tmp_path, slow_reads):
-    with pytest.raises(ShardError, match=r"050\.txt.*suspect.*sort"):
-        list(results(write(tmp_path / "x.tar", pack(HIDDEN))))
+@pytest.mark.parametrize("seconds_per_read", [0, 1])
+def test_the_speed_of_the_disk_changes_no_result(seconds_per_read, tmp_path, scans, monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", lambda: len(scans) * seconds_per_read)
+    check(write(tmp_path / "x.tar", pack(HIDDEN)), HIDDEN)
+
+
+def test_resuming_locally_notices_that_a_stream_gave_parts_of_samples(tmp_path, remote):
+    names = [*SORTED[:200], "d/000.txt", "d/001.txt", *SORTED[200:]]
+    mark, _ = next(itertools.islice(results(remote(pack(names))), 110, None))
+    with pytest.raises(ShardError, match=r"000\.txt.*suspect"):
+        list(results(write(tmp_path / "x.tar", pack(names)), start=mark))
 
 
 def test_a_remote_tar_without_an_index_is_not_fetched_twice(remote):
@@ -259,12 +260,9 @@ def test_webdatasets_three_steps_get_whole_samples_from_a_local_tar(tmp_path):
 
 @pytest.mark.parametrize("label_bytes", [10, 2000, 5000])
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])
-def test_the_header_pass_reads_little_of_large_clips(label_bytes, format, tmp_path, monkeypatch):
+def test_the_header_pass_reads_little_of_large_clips(label_bytes, format, tmp_path, scans):
     sizes = {"wav": 200_000, "json": label_bytes}
     members = [(f"é{n}.{field}", bytes(size)) for n in range(40) for field, size in sizes.items()]
     url = write(tmp_path / "x.tar", tar_bytes(members, format))
-    counts, read = [], Survey._read
-    monkeypatch.setattr(Survey, "_read", lambda *args: counts.append(args[2]) or read(*args))
-    with LocalFile(io.FileIO(url)) as file:
-        assert not Survey(file, Naming()).may_key_return()
-    assert 0 < sum(counts) < 40 * 10_000
+    next(results(url))
+    assert 0 < sum(scans) < 40 * 10_000

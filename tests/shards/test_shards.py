@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import shardaudio as sa
 from shardaudio.formats._keys import Naming
-from shardaudio.formats._reader import read_shard
+from shardaudio.index._reading import read_shard
 from shardaudio.storage._local_file import open_local
 from shardaudio.storage._ranges import LocalRanges
 

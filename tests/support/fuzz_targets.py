@@ -24,8 +24,8 @@ from shardaudio.errors import ShardAudioError
 from shardaudio.formats._detect import open_archive
 from shardaudio.formats._groups import bring_together
 from shardaudio.formats._keys import Naming
-from shardaudio.formats._reader import pick_samples, read_shard
 from shardaudio.formats._text import decode_text, parse_json
+from shardaudio.index._reading import pick_samples, read_shard
 from shardaudio.storage._stream import adapt
 
 from .shards import COMPRESSORS, tar_bytes, zip_bytes

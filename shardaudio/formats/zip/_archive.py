@@ -74,6 +74,12 @@ def _stated_count(stream: IO[bytes]) -> int:
 
 class ZipArchive(Archive):
     guard_bytes = _LOCAL_HEADER_BYTES
+    uses_index = False  # It has checksums and a directory of its own.
+    regroups = True
+
+    @staticmethod
+    def recognizes(head: bytes) -> bool:
+        return head.startswith((b"PK\x03\x04", _END_RECORD, b"PK\x07\x08"))
 
     def __init__(self, stream: IO[bytes]) -> None:
         stated = _stated_count(stream)
@@ -89,8 +95,9 @@ class ZipArchive(Archive):
             OverflowError,
         ) as error:
             raise _bad_directory(str(error)) from None
-        self._stream = stream
-        self._entries = [_entry_of(infos.pop()) for _ in range(len(infos))][::-1]
+        super().__init__(stream)
+        infos.reverse()  # Each is let go as soon as it is converted.
+        self._entries = [_entry_of(infos.pop()) for _ in range(len(infos))]
         self._names = [entry.name for entry in self._entries]
         self._by_name: dict[str, int] = {}
         self._linked = LinkedData()
@@ -110,8 +117,9 @@ class ZipArchive(Archive):
         groups = arrange(self._names)
         if self._add_true_names(groups):
             groups = arrange(self._names)
-        for self._index in itertools.chain.from_iterable(groups):
-            yield self._names[self._index]
+        for index in itertools.chain.from_iterable(groups):
+            self._index = index
+            yield self._names[index]
 
     def _add_true_names(self, groups: list[list[int]]) -> bool:
         """The directory has no checksum, and a damaged name there takes a member from its sample.
@@ -148,8 +156,8 @@ class ZipArchive(Archive):
         return self._extent_of(self._current_file())
 
     def read_at(self, offset: int, count: int) -> bytes:
-        self._stream.seek(offset)
-        return self._stream.read(count)
+        self.stream.seek(offset)
+        return self.stream.read(count)
 
     def _local_header(self, entry: _ZipEntry) -> tuple[str, int] | None:
         """The name in a member's own header, and where its data starts."""
@@ -157,7 +165,7 @@ class ZipArchive(Archive):
         if len(header) < _LOCAL_HEADER_BYTES or not header.startswith(b"PK\x03\x04"):
             return None
         lengths = struct.unpack_from("<HH", header, 26)
-        stored_name, extra = self._stream.read(lengths[0]), self._stream.read(lengths[1])
+        stored_name, extra = self.stream.read(lengths[0]), self.stream.read(lengths[1])
         name = unicode_path(extra, stored_name)
         if not name:  # Some writers put that field in the directory alone.
             name = decode_name(stored_name)

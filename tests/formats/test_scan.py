@@ -1,10 +1,7 @@
-"""The short cut through a local tar changes no sample, mark or error."""
+"""The fast scan of a local tar changes no sample, mark or error."""
 
 import errno
-import io
-import itertools
 import tarfile
-import time
 
 import pytest
 from hypothesis import given, settings
@@ -15,10 +12,8 @@ from support.shards import members_of, tar_bytes, write
 import shardaudio as sa
 from shardaudio._limits import HEADER_BYTES
 from shardaudio.formats._keys import Naming
-from shardaudio.formats._samples import START
 from shardaudio.formats.tar._archive import TarArchive
-from shardaudio.formats.tar._plain import plain_samples
-from shardaudio.storage._local_file import open_local
+from shardaudio.storage._local_file import LocalFile, open_local
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 MEMBERS = [
@@ -42,10 +37,10 @@ ODD = [
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_only_the_last_sample_of_an_ordinary_tar_goes_the_long_way(format, tmp_path, monkeypatch):
-    url = write(tmp_path / "x.tar", tar_bytes([ODD[0], *ODD[4:7], *MEMBERS], format))
+    url = write(tmp_path / "x.tar", tar_bytes([ODD[0], *ODD[4:10], *MEMBERS], format))
     reads, read = [], TarArchive.read
     monkeypatch.setattr(TarArchive, "read", lambda self: reads.append(1) or read(self))
-    assert members_of(sa.WebDataset(url)) == MEMBERS
+    assert members_of(sa.WebDataset(url)) == [*ODD[7:10], *MEMBERS]
     assert len(reads) == 2
 
 
@@ -54,11 +49,10 @@ def test_only_the_last_sample_of_an_ordinary_tar_goes_the_long_way(format, tmp_p
     format=st.sampled_from(FORMATS),
     odd=st.lists(st.tuples(st.integers(0, len(MEMBERS)), st.sampled_from(ODD)), max_size=3),
     fault=st.sampled_from(["none", "cut", "bit", "mended bit", "zeros", "joined"]),
-    seconds_per_read=st.sampled_from([0, 1]),
     step=st.integers(1, 2),
     chance=st.randoms(use_true_random=False),
 )
-def test_it_changes_nothing(format, odd, fault, seconds_per_read, step, chance, tmp_path_factory):
+def test_it_changes_nothing(format, odd, fault, step, chance, tmp_path_factory):
     members = MEMBERS.copy()
     for place, member in odd:
         members.insert(place, member)
@@ -81,25 +75,22 @@ def test_it_changes_nothing(format, odd, fault, seconds_per_read, step, chance, 
             assert results == outcome(other, WITHOUT_SHORT_CUT, **options)
         return results
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(time, "perf_counter", itertools.count(0, seconds_per_read).__next__)
-        if marks := [mark for mark, _ in compared() if isinstance(mark, tuple)]:
-            compared(start=chance.choice(marks), is_wanted=lambda place: place % step == 0)
+    if marks := [mark for mark, _ in compared() if isinstance(mark, tuple)]:
+        compared(start=chance.choice(marks), is_wanted=lambda place: place % step == 0)
 
 
-def test_a_failing_disk_loses_no_sample_that_was_read(tmp_path):
-    class Failing(io.FileIO):
-        def readinto(self, buffer):
-            if self.tell() >= 11 * 2048:
-                raise OSError(errno.EIO, "Input/output error")
-            return super().readinto(memoryview(buffer)[:512])
+def test_a_failing_disk_loses_no_sample_that_was_read(tmp_path, monkeypatch):
+    def failing(file, buffer):
+        if file.tell() >= 11 * 2048:
+            raise OSError(errno.EIO, "Input/output error")
+        return readinto(file, memoryview(buffer)[:512])
 
+    readinto = LocalFile.readinto
+    monkeypatch.setattr(LocalFile, "readinto", failing)
     members = [(f"{key:02}.wav", b"1" * 1536) for key in range(20)]
-    samples = []
-    with io.BufferedReader(Failing(write(tmp_path / "x.tar", tar_bytes(members)))) as stream:
-        results = plain_samples(stream, Naming(), {}, START, lambda place: True, None, None)
-        with pytest.raises(OSError, match="Input/output"):
-            samples.extend(sample for _, sample in results)
+    url, samples = write(tmp_path / "x.tar", tar_bytes(members)), []
+    with pytest.raises(sa.StorageError, match="Input/output"):
+        samples.extend(sa.WebDataset(url))
     assert members_of(samples) == members[:10]
 
 

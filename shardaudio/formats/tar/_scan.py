@@ -1,0 +1,105 @@
+"""The fast scan: it finds a local tar's members in whole chunks, while their headers are ordinary.
+
+It knows files, folders, and one short pax or GNU header before each. It reports nothing: at a link,
+at damage or at the end it just stops, and `TarReader` goes on from there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+from zlib import adler32
+
+from ..._limits import HEADER_BYTES, NAME_LENGTH
+from ._header import BLOCK, parse_name, parse_pax, parse_text, sum_stated_by, unpack_main_fields
+
+_FILE, _OLD_FILE, _FOLDER, _PAX, _LONG_NAME = b"0\x005xL"
+_SHORT_READ_BYTES = 8 * BLOCK
+
+
+class Chunk(NamedTuple):
+    """One read of the file."""
+
+    data: bytes
+    offset: int
+    members: list[tuple[str, int, int, int]]
+    """Each one's path, the offset of its first header in the file, that of its data in the chunk,
+    and its size. The data may go on past the chunk."""
+    next_member: int
+    """The offset of the first header of the member after these."""
+
+
+def scan(
+    read_at: Callable[[int, int], bytes],
+    offset: int,
+    *,
+    long_read_bytes: int,
+    small_member_bytes: int,
+    verify: bool,
+) -> Iterator[Chunk]:
+    """Yield chunks from the header at `offset` on.
+
+    Args:
+        read_at: Takes an offset and a count.
+        offset: Of a member's first header.
+        long_read_bytes: The size of a chunk among small members. Large ones are skipped.
+        small_member_bytes: Members are small if they take less than this on average.
+        verify: Stop at any header that `TarReader` would refuse.
+    """
+    most_extension_bytes = min(NAME_LENGTH.value, HEADER_BYTES.value - BLOCK)
+    start, long_name = offset, ""
+    count, are_small, goes_on = _SHORT_READ_BYTES, False, True
+    while goes_on:
+        data = read_at(offset, count)
+        members: list[tuple[str, int, int, int]] = []
+        at, last = 0, len(data) - BLOCK
+        goes_on = last >= 0
+        try:
+            while at <= last:
+                name, digits, after_size, checksum, kind, prefix = unpack_main_fields(data, at)
+                size, end = int(digits, 8), at + BLOCK
+                if size < 0 or after_size > 32:
+                    raise ValueError("unusual size")
+                if verify and adler32(data[at:end], 0) & 0xFFFF != sum_stated_by(checksum):
+                    raise ValueError("wrong checksum")
+                if kind == _FILE or kind == _OLD_FILE:  # noqa: SIM109
+                    if long_name:
+                        path, long_name = long_name, ""
+                    elif prefix:
+                        path = parse_name(data[at:end])
+                    else:
+                        path = name.partition(b"\0")[0].decode("utf-8", "surrogateescape")
+                    members.append((path, start, end, size))
+                    at = end + size + -size % BLOCK
+                    start = offset + at
+                elif kind == _FOLDER:
+                    at, start, long_name = end, offset + end, ""
+                elif start == offset + at and size <= most_extension_bytes:
+                    body = data[end : end + size]
+                    if len(body) < size:
+                        body = read_at(offset + end, size)
+                    long_name = _name_in_extension(kind, body, verify)
+                    at = end + size + -size % BLOCK
+                else:
+                    raise ValueError("unusual header")
+        except ValueError:
+            goes_on = False
+        yield Chunk(data, offset, members, start)
+        offset += at
+        # One chunk of small members may be just the labels between two large ones.
+        were_small, are_small = are_small, at < small_member_bytes * len(members)
+        count = max(long_read_bytes, BLOCK) if were_small and are_small else _SHORT_READ_BYTES
+
+
+def _name_in_extension(kind: int, body: bytes, verify: bool) -> str:
+    """The long name in an extension header, if any. ValueError if it does more than give one."""
+    if kind == _LONG_NAME:
+        return parse_text(body)
+    if kind != _PAX:
+        raise ValueError("unusual type")
+    if not verify and b"path=" not in body and b"size=" not in body:
+        return ""
+    records = parse_pax(body)
+    if b"size" in records or b"linkpath" in records or b"GNU.sparse" in body:
+        raise ValueError("unusual record")
+    return parse_text(records[b"path"]) if b"path" in records else ""
