@@ -28,16 +28,16 @@ from unittest import mock
 import numpy as np
 import soundfile
 import webdataset
-from shardaudio.formats.tar._survey import Survey
 
 import shardaudio as sa
 from shardaudio.formats._keys import Naming
-from shardaudio.storage._local_file import LocalFile
+from shardaudio.formats.tar._archive import TarArchive
+from shardaudio.formats.tar._sorted import _sorted_files, count_if_sorted
+from shardaudio.storage._local_file import local_file_of, open_local
 
 MOST_GROWTH = 15
 """The time for ten times the size, over the time for the usual size."""
 MOST_MEGABYTES = 100
-ROUND_TRIP_SECONDS = 0.001
 
 Members = Iterable[tuple[str, bytes]]
 
@@ -159,21 +159,16 @@ def many_bytes(path: Path) -> bool:
 
 def survey(path: Path) -> None:
     """All that is done before the first sample of a local tar."""
-    with LocalFile(io.FileIO(path)) as file:
-        headers = Survey(file, Naming())
-        if not headers.regular_fields(is_resuming=False) and headers.may_key_return():
-            raise RuntimeError("the tar is sorted")
+    _sorted_files.clear()
+    with open_local(str(path)) as stream:
+        file = local_file_of(stream)
+        if file is None or count_if_sorted(TarArchive(stream), file, Naming()) is None:
+            raise RuntimeError("the tar is local and sorted")
 
 
-def survey_slowly(path: Path) -> int:
-    """The number of reads, if each waits as on a network mount."""
-    pread = os.pread
-
-    def slow_pread(*arguments: int) -> bytes:
-        time.sleep(ROUND_TRIP_SECONDS)
-        return pread(*arguments)
-
-    with mock.patch("os.pread", side_effect=slow_pread) as spy:
+def reads_of_survey(path: Path) -> int:
+    """On a network mount, each may take a round trip."""
+    with mock.patch("os.preadv", side_effect=os.preadv) as spy:
         survey(path)
     return spy.call_count
 
@@ -190,8 +185,8 @@ def header_pass(path: Path) -> bool:
         print(
             f"header pass, {count:,} clips of {frames // 500} kB: {alone / count * 5e5:.1f} µs a "
             f"member, {alone / ours:.0%} of reading without decoding, which takes "
-            f"{ours / theirs:.2f} of webdataset's time (target: 1); on a slow mount, "
-            f"{survey_slowly(path)} reads"
+            f"{ours / theirs:.2f} of webdataset's time (target: 1); the pass makes "
+            f"{reads_of_survey(path):,} reads"
         )
         is_met &= ours <= theirs
     return is_met

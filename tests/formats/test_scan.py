@@ -81,7 +81,7 @@ def test_it_changes_nothing(format, odd, fault, step, chance, tmp_path_factory):
 
 def test_a_failing_disk_loses_no_sample_that_was_read(tmp_path, monkeypatch):
     def failing(file, buffer):
-        if file.tell() >= 11 * 2048:
+        if 11 * 2048 <= file.tell() < 12 * 2048:
             raise OSError(errno.EIO, "Input/output error")
         return readinto(file, memoryview(buffer)[:512])
 

@@ -185,8 +185,8 @@ def test_the_speed_of_the_disk_changes_no_result(seconds_per_read, tmp_path, sca
 
 
 def test_resuming_locally_notices_that_a_stream_gave_parts_of_samples(tmp_path, remote):
-    names = [*SORTED[:200], "d/000.txt", "d/001.txt", *SORTED[200:]]
-    mark, _ = next(itertools.islice(results(remote(pack(names))), 110, None))
+    names = [*SORTED[:200], "d/000.txt", *SORTED[200:]]
+    mark, _ = next(itertools.islice(results(remote(pack(names))), 50, None))
     with pytest.raises(ShardError, match=r"000\.txt.*suspect"):
         list(results(write(tmp_path / "x.tar", pack(names)), start=mark))
 

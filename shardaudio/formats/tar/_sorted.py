@@ -44,8 +44,11 @@ def count_if_sorted(reader: TarReader, file: LocalFile, naming: Naming) -> int |
         return _sorted_files[identity]
 
     found = array("q")
-    for paths in _all_paths(reader, file):
-        found.fromlist(naming.key_hashes(paths))
+    try:
+        for paths in _all_paths(reader, file):
+            found.fromlist(naming.key_hashes(paths))
+    except ShardError:  # It is reported later, when the samples before it have been read.
+        may_remember = False
     hashes = np.frombuffer(found, np.int64)
     runs = np.append(hashes[:1], hashes[1:][hashes[1:] != hashes[:-1]])
     runs.sort()
@@ -57,7 +60,7 @@ def count_if_sorted(reader: TarReader, file: LocalFile, naming: Naming) -> int |
 
 
 def _all_paths(reader: TarReader, file: LocalFile) -> Iterator[list[str]]:
-    """The members' names, some dozens at a time, as far as the tar can be read."""
+    """The members' names, some dozens at a time."""
     paths: list[str] = []
     for chunk in scan(
         file.peek_at, 0, long_read_bytes=1 << 17, small_member_bytes=1 << 13, verify=False
@@ -67,15 +70,11 @@ def _all_paths(reader: TarReader, file: LocalFile) -> Iterator[list[str]]:
         if len(paths) >= _BATCH_NAMES:
             yield paths
             paths = []
-    # Damage is reported later, when the samples before it have been read.
-    with reader.buffering(_READER_BUFFER_BYTES), contextlib.suppress(ShardError):
+    yield paths
+    with reader.buffering(_READER_BUFFER_BYTES):
         reader.jump(chunk.next_member)
         for path in reader.names():
-            paths.append(path)
-            if len(paths) >= _BATCH_NAMES:
-                yield paths
-                paths = []
-    yield paths
+            yield [path]
 
 
 def sorted_samples(
