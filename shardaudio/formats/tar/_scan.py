@@ -7,7 +7,6 @@ at damage or at the end it just stops, and `TarReader` goes on from there.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 from zlib import adler32
 
 from ..._limits import HEADER_BYTES, NAME_LENGTH
@@ -15,27 +14,22 @@ from ._header import BLOCK, parse_name, parse_pax, parse_text, sum_stated_by, un
 
 _FILE, _OLD_FILE, _FOLDER, _PAX, _LONG_NAME = b"0\x005xL"
 _SHORT_READ_BYTES = 8 * BLOCK
+# Below these average sizes, it is faster to read members in long chunks than one by one.
+_SMALL_TO_SKIP_BYTES, _SMALL_TO_READ_BYTES = 1 << 13, 1 << 15
 
 
-class Chunk(NamedTuple):
-    """One read of the file."""
-
-    data: bytes
-    offset: int
-    members: list[tuple[str, int, int, int]]
-    """Each one's path, the offset of its first header in the file, that of its data in the chunk,
-    and its size. The data may go on past the chunk."""
-    next_member: int
-    """The offset of the first header of the member after these."""
+Found = tuple[str, int, int, int]
+"""A member's path, the offset of its first header in the file, that of its data in the chunk, and
+its size. The data may go on past the chunk."""
+Chunk = tuple[bytes, int, list[Found], int]
+"""The data of one read, its offset, its members, and the offset of the next member's header."""
 
 
 def scan(
     read_at: Callable[[int, int], bytes],
     offset: int,
-    *,
     long_read_bytes: int,
-    small_member_bytes: int,
-    verify: bool,
+    names_only: bool,
 ) -> Iterator[Chunk]:
     """Yield chunks from the header at `offset` on.
 
@@ -43,17 +37,19 @@ def scan(
         read_at: Takes an offset and a count.
         offset: Of a member's first header.
         long_read_bytes: The size of a chunk among small members. Large ones are skipped.
-        small_member_bytes: Members are small if they take less than this on average.
-        verify: Stop at any header that `TarReader` would refuse.
+        names_only: No data will be used, so headers are not held to their checksums.
     """
+    verify = not names_only
+    small_member_bytes = _SMALL_TO_SKIP_BYTES if names_only else _SMALL_TO_READ_BYTES
     most_extension_bytes = min(NAME_LENGTH.value, HEADER_BYTES.value - BLOCK)
     start, long_name = offset, ""
     count, are_small, goes_on = _SHORT_READ_BYTES, False, True
     while goes_on:
         data = read_at(offset, count)
-        members: list[tuple[str, int, int, int]] = []
+        members: list[Found] = []
         at, last = 0, len(data) - BLOCK
         goes_on = last >= 0
+        carried_bytes = 0 if names_only or count < long_read_bytes else count // 2
         try:
             while at <= last:
                 name, digits, after_size, checksum, kind, prefix = unpack_main_fields(data, at)
@@ -63,6 +59,8 @@ def scan(
                 if verify and adler32(data[at:end], 0) & 0xFFFF != sum_stated_by(checksum):
                     raise ValueError("wrong checksum")
                 if kind == _FILE or kind == _OLD_FILE:  # noqa: SIM109
+                    if end + size > count and members and size < carried_bytes:
+                        break  # It costs a read less as the start of the next chunk.
                     if long_name:
                         path, long_name = long_name, ""
                     elif prefix:
@@ -84,7 +82,8 @@ def scan(
                     raise ValueError("unusual header")
         except ValueError:
             goes_on = False
-        yield Chunk(data, offset, members, start)
+        yield data, offset, members, start
+        del data
         offset += at
         # One chunk of small members may be just the labels between two large ones.
         were_small, are_small = are_small, at < small_member_bytes * len(members)

@@ -24,6 +24,7 @@ from ._reader import TarReader
 from ._scan import scan
 
 _BATCH_NAMES = 32
+_NAMES_READ_BYTES = 1 << 17
 _READER_BUFFER_BYTES = 1 << 13
 # Copying a member empties the processor's cache. Later steps are faster if that pauses.
 _BURST_SAMPLES, _BURST_BYTES = 32, 1 << 18
@@ -62,17 +63,15 @@ def count_if_sorted(reader: TarReader, file: LocalFile, naming: Naming) -> int |
 def _all_paths(reader: TarReader, file: LocalFile) -> Iterator[list[str]]:
     """The members' names, some dozens at a time."""
     paths: list[str] = []
-    for chunk in scan(
-        file.peek_at, 0, long_read_bytes=1 << 17, small_member_bytes=1 << 13, verify=False
-    ):
-        for member in chunk.members:
+    for _, _, members, rest in scan(file.peek_at, 0, _NAMES_READ_BYTES, names_only=True):  # noqa: B007
+        for member in members:
             paths.append(member[0])
         if len(paths) >= _BATCH_NAMES:
             yield paths
             paths = []
     yield paths
     with reader.buffering(_READER_BUFFER_BYTES):
-        reader.jump(chunk.next_member)
+        reader.jump(rest)
         for path in reader.names():
             yield [path]
 
@@ -108,13 +107,7 @@ def sorted_samples(
             stream.seek(offset)
             return stream.read(count)
 
-        chunks = scan(
-            read_at,
-            first_header,
-            long_read_bytes=burst_bytes,
-            small_member_bytes=1 << 15,
-            verify=True,
-        )
+        chunks = scan(read_at, first_header, burst_bytes, names_only=False)
         for chunk, chunk_offset, members, _ in chunks:
             for path, start, at, size in members:
                 name = split(path)
@@ -148,6 +141,7 @@ def sorted_samples(
                 if is_damaged and is_damaged(chunk_offset + at, data, chunk[at - BLOCK : at]):
                     raise _UnusualError
                 sample[field] = data
+            del chunk  # The next then takes its memory, which is in the processor's cache.
     yield from burst
     return mark
 
