@@ -29,7 +29,16 @@ _opened_here: weakref.WeakSet[Any] = weakref.WeakSet()
 def url_opener(
     data: Iterable[Entry], handler: Handler = reraise_exception, **kw: Any
 ) -> Iterator[Entry]:
-    """Add an open `stream` to each `{"url": ...}`. Of `kw`, `storage_options` is used."""
+    """Open each shard.
+
+    Args:
+        data: Shards, each as `{"url": ...}`.
+        handler: Gets each error. It returns True to go on, or False to stop, or it raises.
+        **kw: Of these, only `storage_options` is used. It goes to fsspec.
+
+    Yields:
+        Each dict, with the open shard as its "stream".
+    """
     for shard in data:
         url = os.fsdecode(shard["url"])
         try:
@@ -66,7 +75,18 @@ def tar_file_iterator(
     select_files: Callable[[str], bool] | None = None,
     rename_files: Callable[[str], str] | None = None,
 ) -> Iterator[Entry]:
-    """Yield `{"fname": ..., "data": ...}` for each file in an open tar or zip."""
+    """Read the files in an open shard, such as a tar or a zip.
+
+    Args:
+        fileobj: A binary stream.
+        skip_meta: A regular expression for the names to pass over, or None.
+        handler: Gets each error. It returns True to go on, or False to stop, or it raises.
+        select_files: Says by a member's name whether to keep it.
+        rename_files: Gives a member another name.
+
+    Yields:
+        `{"fname": ..., "data": ...}` for each file.
+    """
     pattern = None if skip_meta is None else re.compile(skip_meta)
     naming = Naming("first-dot", select_files, rename_files, keep_keyless=True, skip_meta=pattern)
     for result in _read_members(fileobj, naming):
@@ -85,7 +105,18 @@ def tar_file_expander(
     rename_files: Callable[[str], str] | None = None,
     eof_value: Any = _END_OF_SHARD,
 ) -> Iterator[Entry]:
-    """Yield each opened shard's files, with their `__url__`, and then `eof_value` unless None."""
+    """Read the files in each shard that `url_opener` has opened.
+
+    Args:
+        data: Dicts with a "url" and a "stream".
+        handler: Gets each error. It returns True to go on, or False to stop, or it raises.
+        select_files: Says by a member's name whether to keep it.
+        rename_files: Gives a member another name.
+        eof_value: What to yield after each shard, unless it is None.
+
+    Yields:
+        `{"fname": ..., "data": ..., "__url__": ...}` for each file.
+    """
     naming = Naming("first-dot", select_files, rename_files, keep_keyless=True)
     for shard in data:
         url = os.fsdecode(shard["url"])

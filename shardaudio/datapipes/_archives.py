@@ -76,9 +76,15 @@ class _ArchiveLoader(IterDataPipe[tuple[str, StreamWrapper]]):
 
 
 class TarArchiveLoader(_ArchiveLoader):
-    """Yields each file of each tar. Its stream is in memory: seekable, and good for ever.
+    """Reads the files in each tar.
 
-    The content tells the compression and the stream whether it seeks, so any reading `mode` works.
+    Args:
+        datapipe: Gives (path, binary stream).
+        mode: Any mode for reading. The content tells the compression.
+        length: What `len` gives. With -1, the pipe has no length.
+
+    Yields:
+        (path/member, stream). The stream is in memory, so it can seek and stays valid.
     """
 
     def __init__(self, datapipe: Any, mode: str = "r:*", length: int = -1) -> None:
@@ -89,4 +95,12 @@ class TarArchiveLoader(_ArchiveLoader):
 
 
 class ZipArchiveLoader(_ArchiveLoader):
-    """Yields each file of each zip. Its stream is in memory: seekable, and good for ever."""
+    """Reads the files in each zip.
+
+    Args:
+        datapipe: Gives (path, binary stream).
+        length: What `len` gives. With -1, the pipe has no length.
+
+    Yields:
+        (path/member, stream). The stream is in memory, so it can seek and stays valid.
+    """

@@ -43,7 +43,19 @@ class _Unprinted:
 
 
 class FileLister(stock.FileLister):
-    """torch's `FileLister`, which also takes `Path`s."""
+    """Lists local files. It is torch's `FileLister`, and also takes `Path`s.
+
+    Args:
+        root: A folder or a file, several of them, or a pipe that gives them.
+        masks: Patterns such as "*.tar", of which a name must match one.
+        recursive: Go into subfolders.
+        abspath: Give absolute paths.
+        non_deterministic: Do not sort the names.
+        length: What `len` gives. With -1, the pipe has no length.
+
+    Yields:
+        Each file's path.
+    """
 
     def __init__(
         self,
@@ -66,11 +78,30 @@ class FileLister(stock.FileLister):
 
 
 class FileOpener(stock.FileOpener):
-    """torch's `FileOpener`. The functional forms that follow it are ours."""
+    """Opens local files. It is torch's `FileOpener`, and the methods chained after it are ours.
+
+    Args:
+        datapipe: Gives paths.
+        mode: "b" or "rb" for bytes, and "r", "t" or "rt" for text.
+        encoding: Of text.
+        length: What `len` gives. With -1, the pipe has no length.
+
+    Yields:
+        (path, stream).
+    """
 
 
 class FSSpecFileLister(IterDataPipe[str]):
-    """Lists the entries of each root, or a root that is a file. `kwargs` go to fsspec."""
+    """Lists files through fsspec.
+
+    Args:
+        root: The URL of a folder or a file, several of them, or a pipe that gives them.
+        masks: Patterns such as "*.tar", of which a name must match one.
+        **kwargs: For fsspec, such as credentials and an endpoint.
+
+    Yields:
+        The URL of each entry of a folder, and that of a root that is a file.
+    """
 
     def __init__(self, root: Any, masks: str | list[str] = "", **kwargs: Any) -> None:
         self.datapipe = _as_pipe(root)
@@ -93,7 +124,17 @@ class AddressedStream(StreamWrapper):
 
 
 class FSSpecFileOpener(IterDataPipe[tuple[str, StreamWrapper]]):
-    """Yields (URL without credentials, stream). `kwargs` go to fsspec."""
+    """Opens files through fsspec.
+
+    Args:
+        source_datapipe: Gives URLs.
+        mode: "rb" for bytes, or "r" for text.
+        kwargs_for_open: For the file system's `open`.
+        **kwargs: For fsspec, such as credentials and an endpoint.
+
+    Yields:
+        (URL without credentials, stream).
+    """
 
     def __init__(
         self,

@@ -20,11 +20,29 @@ _TAKE_FUNCTIONS = ("collate", "demux", "filter", "groupby", "map")
 
 
 class IterableWrapper(stock.IterableWrapper):  # type: ignore[type-arg]
-    """torch's `IterableWrapper`. The functional forms that follow it are ours."""
+    """Makes a pipe. It is torch's `IterableWrapper`, and the methods chained after it are ours.
+
+    Args:
+        iterable: The items.
+        deepcopy: Give a copy of them in each pass.
+
+    Yields:
+        Each item.
+    """
 
 
 class Mapper(stock.Mapper):  # type: ignore[type-arg]
-    """torch's `Mapper`, whose function may be a lambda or a closure under spawn too."""
+    """Applies a function. It is torch's `Mapper`, and takes a lambda or closure under spawn too.
+
+    Args:
+        datapipe: Gives the items.
+        fn: The function.
+        input_col: The index or key of the part of an item to pass, or several. None for all.
+        output_col: Where to put the result. None puts it in the input's place.
+
+    Yields:
+        Each item, after the function.
+    """
 
     def __init__(
         self, datapipe: Any, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None

@@ -26,16 +26,22 @@ _NAMING = Naming(skip_meta=None)
 
 
 class WebDatasetIterDataPipe(IterDataPipe[dict[str, Any]]):
-    """Groups (path, value) into `{"__key__": path up to the extension, ".ext": value}`."""
+    """Groups neighbouring files into samples.
+
+    Args:
+        source_datapipe: Gives (path, value).
+
+    Yields:
+        `{"__key__": path up to the extension, ".ext": value, ...}`.
+    """
 
     def __init__(self, source_datapipe: Any) -> None:
         self.source_datapipe = source_datapipe
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # Keys that return are looked for within one folder, which bounds what is remembered.
-        for _, groups in itertools.groupby(
-            self._groups(), lambda g: posixpath.dirname(g.key or "")
-        ):
+        by_folder = itertools.groupby(self._groups(), lambda it: posixpath.dirname(it.key or ""))
+        for _, groups in by_folder:
             for _, result in samples_of(refuse_returning_keys(groups), {}):
                 if isinstance(result, Exception):
                     raise result
@@ -61,9 +67,16 @@ def _contents(value: Any) -> Any:
 
 
 class SampleDecoder(IterDataPipe[Any]):
-    """Decodes the members of sample dicts, or the value of (path, stream), by extension.
+    """Decodes by extension. Audio becomes (tensor, rate), unless a handler takes it first.
 
-    It takes the handlers of `WebDataset.decode`, and decodes audio to (tensor, rate) by default.
+    Args:
+        datapipe: Gives sample dicts, or (path, stream).
+        *handlers: What `WebDataset.decode` takes.
+        allow_pickle: Decode pickled members, which can run any code.
+        handler: Gets each error. It returns True to go on, or False to stop, or it raises.
+
+    Yields:
+        Each item, with decoded values in place of bytes and streams.
     """
 
     def __init__(

@@ -104,7 +104,10 @@ class Archive(ABC):
         """
 
     def locate(self) -> Extent | None:
-        """Where the current member's bytes lie in the file. None if only `read` can get them."""
+        """Where the current member's bytes lie in the file.
+
+        A format gives None for all its members if only `read` can get them.
+        """
         return None
 
     @classmethod

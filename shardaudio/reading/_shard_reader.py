@@ -37,7 +37,10 @@ def origin_of(url: str) -> dict[str, str]:
 
 
 class ShardReader:
-    """One lane's, for one pass. `urls` serves to number `pipe:` shards in errors."""
+    """Reads the shards of one lane during one pass, and gives each sample its id.
+
+    `urls` serves to number `pipe:` shards in errors. Retries are added to `sums`.
+    """
 
     def __init__(
         self,
@@ -52,8 +55,9 @@ class ShardReader:
         self._sums, self._retries_counted = sums, 0
 
     def count_retries(self) -> None:
-        counted, self._retries_counted = self._retries_counted, self.opener.retried.retries
-        self._sums["retries"] += self._retries_counted - counted
+        retries = self.opener.retried.retries
+        self._sums["retries"] += retries - self._retries_counted
+        self._retries_counted = retries
 
     def close(self) -> None:
         self.opener.close()
@@ -66,6 +70,7 @@ class ShardReader:
         return self._read(shard, url, span, self.opener.look_for_index(url))
 
     def _read(self, shard: Id, url: str, span: Span, index: IndexLookup | None) -> Reading:
+        """After a resume, the sample `span.after` is read once more, to see that it is there."""
         first, step, after = span
         start = START if after is None else (after[0], after[1])
 
@@ -117,6 +122,7 @@ class ShardReader:
 
 
 def _check_of(sample: Sample) -> int:
+    """A short hash of the key. Saved ids hold it."""
     return zlib.crc32(sample["__key__"].encode("utf-8", "surrogatepass")) & 0xFFFF
 
 

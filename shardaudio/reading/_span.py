@@ -14,7 +14,7 @@ class Span(NamedTuple):
     first: int = 0
     step: int = 1
     after: tuple[int, int, int] | None = None
-    """The place, offset and check of an earlier sample, to jump to."""
+    """The place, offset and key's hash of the last sample that was read, to jump to."""
 
     def divide(self, number: int, parts: int) -> Span:
         """Part `number`, if the samples of this span go to so many `parts` in turn."""

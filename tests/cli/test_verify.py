@@ -218,3 +218,16 @@ def test_a_rank_does_not_miss_the_clips_of_other_ranks(tmp_path):
     words = "verify", tmp_path / "*.tar", "--labels", write(tmp_path / "text", b"a0 x\nb0 y\n")
     assert not report(*words, "--workers", 2)["problems"]
     assert not report(*words, "--rank", 0, "--world-size", 2)["problems"]
+
+
+def test_a_foreign_index_is_replaced_with_no_advice_to_overwrite(tmp_path):
+    path = tmp_path / "x.tar"
+    path.write_bytes(tar_bytes([("a.wav", clip(1))]))
+    report("index", path)
+    path.write_bytes(tar_bytes([("b.wav", clip(2))]))
+    (before,) = report("verify", path, status=1)["problems"]
+    (replaced,) = report("index", path)["problems"]
+    for problem in (before, replaced):
+        assert "other contents" in problem["message"]
+        assert "--overwrite" not in problem["message"]
+    assert report("verify", path)["shards"][0]["checksums"]
