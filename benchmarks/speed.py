@@ -86,12 +86,13 @@ def main(folder: Path) -> int:
         outcomes.append(tables.Outcome(row, results))
     sections = {
         "run": describe_run(len(arguments.speech), sum(made.flac.seconds), exact_backend()),
-        "details": tables.details(outcomes),
         "summary": tables.summary(outcomes),
     }
-    print(*sections.values(), sep="\n\n")
+    details = tables.details(outcomes)
+    print(details, *sections.values(), tables.targets(outcomes), sep="\n\n")
     if arguments.write:
         write_sections(DOCS / "performance.md", sections)
+        write_sections(Path(__file__).with_name("README.md"), {"details": details})
         chart.draw(outcomes, DOCS / "performance.png")
     return int(not all(is_met for outcome in outcomes for _, is_met in outcome.verdicts()))
 

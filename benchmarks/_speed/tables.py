@@ -1,4 +1,4 @@
-"""Results as Markdown: one table of targets, and one of everything that was measured."""
+"""Results as Markdown: the ratios, their targets, and everything that was measured."""
 
 import statistics
 from collections.abc import Iterator
@@ -71,12 +71,20 @@ def _table(header: list[str], lines: list[list[str]]) -> str:
 
 def summary(outcomes: list[Outcome]) -> str:
     lines = [
-        [outcome.row.title, peer, ratio, target if is_met else f"{target}, **missed**", *rest]
+        [outcome.row.title, peer, ratio, *rest]
         for outcome in outcomes
-        for (peer, ratio, target, *rest), is_met in outcome.verdicts()
+        for (peer, ratio, _, *rest), _ in outcome.verdicts()
     ]
-    header = ["Work", "Against", "Ratio (range)", "Target", *PATHS, "Our time over the floor"]
-    return _table(header, lines)
+    return _table(["Work", "Against", "Ratio (range)", *PATHS, "Our time over the floor"], lines)
+
+
+def targets(outcomes: list[Outcome]) -> str:
+    lines = [
+        [outcome.row.title, peer, ratio, target, "met" if is_met else "**missed**"]
+        for outcome in outcomes
+        for (peer, ratio, target, *_), is_met in outcome.verdicts()
+    ]
+    return _table(["Work", "Against", "Ratio (range)", "Target", "Verdict"], lines)
 
 
 def details(outcomes: list[Outcome]) -> str:

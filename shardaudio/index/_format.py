@@ -1,4 +1,4 @@
-"""One shard's index, as the payload of a checked file. docs/random-access.md gives the layout."""
+"""One shard's index, as the payload of a checked file. docs/stored-formats.md has the layout."""
 
 from __future__ import annotations
 
