@@ -23,9 +23,9 @@ from ..engine._stage import Context, StatefulStage
 from ..errors import AudioError, SampleError, ShardAudioError
 from ..stages._batched import recall_batches
 from ._buckets import BucketState, ByDuration, InOrder
-from ._format import Format, FormatState, WorkerFormats, mismatch
+from ._format import BatchFormat, FormatState, WorkerFormats, mismatch
 from ._prefetch import Prefetcher
-from ._rows import OUTPUTS, Collator, Errors, Row
+from ._rows import OUTPUTS, BatchRow, Collator, Errors
 
 
 class AudioBatches(StatefulStage[FormatState]):
@@ -122,12 +122,12 @@ class AudioBatches(StatefulStage[FormatState]):
                         return
                 batches.put_back(sound)
 
-    def as_held(self, inputs: Iterator[Any], context: Context) -> Iterator[Row]:
+    def as_held(self, inputs: Iterator[Any], context: Context) -> Iterator[BatchRow]:
         """These samples were counted when they first came."""
         return self._admit(self._open(inputs, context), context, counts=False)
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
-        def recall_rows(members: Sequence[Id]) -> Iterator[Row]:
+        def recall_rows(members: Sequence[Id]) -> Iterator[BatchRow]:
             return self.as_held(context.recall_inputs(members), context)
 
         scope = context.scope
@@ -144,7 +144,7 @@ class AudioBatches(StatefulStage[FormatState]):
         return contextlib.closing(Collator(self._rendering, self._threads, leaves_worker))
 
     def _group(
-        self, rows: Iterator[Row], state: FormatState, context: Context
+        self, rows: Iterator[BatchRow], state: FormatState, context: Context
     ) -> InOrder | ByDuration:
         if not isinstance(state, BucketState):
             return InOrder(rows, self._batch_size or 1, self.drop_last)
@@ -152,17 +152,19 @@ class AudioBatches(StatefulStage[FormatState]):
         limits = self._max_frames, self._batch_size, self._buffer_size
         return ByDuration(rows, *limits, self.drop_last, key, state)
 
-    def _max_frames(self, row: Row) -> int:
+    def _max_frames(self, row: BatchRow) -> int:
         """Of a batch that this row is in."""
         rate = self._rendering.rate(row.clip.meta)
         return max(int((self._max_seconds or 0) * rate + 1e-6), 1)
 
-    def _open(self, inputs: Iterator[Any], context: Context) -> Iterator[Row | ShardAudioError]:
+    def _open(
+        self, inputs: Iterator[Any], context: Context
+    ) -> Iterator[BatchRow | ShardAudioError]:
         scope, key = context.scope, context.key("crop")
         for sample in inputs:
             yield self._open_sample(sample, scope.current_id, key)
 
-    def _open_sample(self, sample: Any, id: Id, key: int) -> Row | ShardAudioError:
+    def _open_sample(self, sample: Any, id: Id, key: int) -> BatchRow | ShardAudioError:
         require_dict(sample, "audio_batches")
         draw = draw_for(key, id) if self._rendering.crop_seconds else 0.0
         try:
@@ -178,7 +180,7 @@ class AudioBatches(StatefulStage[FormatState]):
             return error
         return row
 
-    def _make_row(self, sample: dict[str, Any], id: Id, draw: float) -> Row:
+    def _make_row(self, sample: dict[str, Any], id: Id, draw: float) -> BatchRow:
         field = find_field(sample, self._field)
         clip = open_field(sample, field)
         others: dict[str, Clip] = {}
@@ -192,15 +194,15 @@ class AudioBatches(StatefulStage[FormatState]):
                 parts[name] = other, self._rendering.crop(other.meta, draw, stems)
         except AudioError as error:
             raise undecodable(sample, name, error) from error
-        return Row(id, sample, field, clip, window, parts)
+        return BatchRow(id, sample, field, clip, window, parts)
 
     def _admit(
-        self, results: Iterable[Row | ShardAudioError], context: Context, counts: bool
-    ) -> Iterator[Row]:
+        self, results: Iterable[BatchRow | ShardAudioError], context: Context, counts: bool
+    ) -> Iterator[BatchRow]:
         """The rows that fit the format. Errors go to the handler."""
         state, suitable = self.state_of(context), set()
         for row in results:
-            if not isinstance(row, Row):
+            if not isinstance(row, BatchRow):
                 if context.scope.handle(self._handler, row):
                     continue
                 state.stop()
@@ -218,7 +220,7 @@ class AudioBatches(StatefulStage[FormatState]):
                 state.kept += 1
             yield row
 
-    def _check_length(self, row: Row) -> None:
+    def _check_length(self, row: BatchRow) -> None:
         rate = self._rendering.rate(row.clip.meta)
         if row.window.length > self._max_frames(row):
             raise unsuitable(
@@ -229,12 +231,14 @@ class AudioBatches(StatefulStage[FormatState]):
                 "select_duration().",
             )
 
-    def _check_format(self, row: Row, state: FormatState) -> SampleError | None:
+    def _check_format(self, row: BatchRow, state: FormatState) -> SampleError | None:
         """The first row that is admitted sets the rate and the channels."""
-        own = Format(self._rendering.rate(row.clip.meta), self._rendering.channels(row.clip.meta))
+        own = BatchFormat(
+            self._rendering.rate(row.clip.meta), self._rendering.channels(row.clip.meta)
+        )
         if state.format is None:
             state.format, state.kept = (own.rate, own.channels), 0
-        if own != (first := Format(*state.format)):
+        if own != (first := BatchFormat(*state.format)):
             return mismatch(row, own, first, "earlier clips")
         if self._worker_formats is not None:
             self._worker_formats.agree(row, own)
@@ -242,7 +246,10 @@ class AudioBatches(StatefulStage[FormatState]):
 
 
 def _collate(
-    collator: Collator, rows: list[Row], scope: Scope, meanwhile: Callable[[], None] = lambda: None
+    collator: Collator,
+    rows: list[BatchRow],
+    scope: Scope,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> dict[str, Any] | Errors:
     """It also gives the batch its id, and counts it."""
     began, sums = time.perf_counter(), scope.stats.sums
@@ -257,7 +264,7 @@ def _collate(
     return result
 
 
-def _check_names(row: Row) -> None:
+def _check_names(row: BatchRow) -> None:
     if names := OUTPUTS.intersection(row.sample) - {row.field}:
         raise unsuitable(
             row.sample,

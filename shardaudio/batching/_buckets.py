@@ -9,24 +9,24 @@ from dataclasses import dataclass, field
 from ..engine._random import draw_below
 from ..engine._stage_state import Buffer, GroupBuffer
 from ._format import FormatState
-from ._rows import Row
+from ._rows import BatchRow
 
 
-class InOrder(Iterator[list[Row]]):
-    def __init__(self, rows: Iterator[Row], batch_size: int, drop_last: bool) -> None:
+class InOrder(Iterator[list[BatchRow]]):
+    def __init__(self, rows: Iterator[BatchRow], batch_size: int, drop_last: bool) -> None:
         self._rows = rows
         self._batch_size = batch_size
         self._drop_last = drop_last
-        self._held: list[Row] = []
+        self._held: list[BatchRow] = []
 
     def room(self) -> int:
         """How many rows the next batch will take."""
         return self._batch_size
 
-    def put_back(self, rows: list[Row]) -> None:
+    def put_back(self, rows: list[BatchRow]) -> None:
         self._held = rows
 
-    def __next__(self) -> list[Row]:
+    def __next__(self) -> list[BatchRow]:
         batch = [*self._held, *itertools.islice(self._rows, self._batch_size - len(self._held))]
         self._held = []
         if len(batch) < (self._batch_size if self._drop_last else 1):
@@ -62,7 +62,7 @@ class BucketState(FormatState):
     draws: int = 0
 
 
-class ByDuration(Iterator[list[Row]]):
+class ByDuration(Iterator[list[BatchRow]]):
     """Sorts `buffer_size` rows at a time, cuts them into batches, and yields those shuffled.
 
     Each batch that leaves makes room for rows of the next round, so reading stays steady.
@@ -70,8 +70,8 @@ class ByDuration(Iterator[list[Row]]):
 
     def __init__(
         self,
-        rows: Iterator[Row],
-        max_frames: Callable[[Row], int],
+        rows: Iterator[BatchRow],
+        max_frames: Callable[[BatchRow], int],
         batch_size: int | None,
         buffer_size: int,
         drop_last: bool,
@@ -90,12 +90,12 @@ class ByDuration(Iterator[list[Row]]):
     def room(self) -> int:
         return self._state.room
 
-    def put_back(self, rows: list[Row]) -> None:
+    def put_back(self, rows: list[BatchRow]) -> None:
         for row in rows:
             self._pool.add(row.id, row)
         self._state.room -= len(rows)
 
-    def __next__(self) -> list[Row]:
+    def __next__(self) -> list[BatchRow]:
         is_drained = self._fill()
         while not self._ready:
             if self._pool:
@@ -105,7 +105,7 @@ class ByDuration(Iterator[list[Row]]):
                     raise StopIteration
                 self._state.room = self._buffer_size  # The buffer is smaller than one batch.
                 is_drained = self._fill()
-        batch: list[Row] = self._ready.take()[1]
+        batch: list[BatchRow] = self._ready.take()[1]
         self._state.room += len(batch)
         return batch
 

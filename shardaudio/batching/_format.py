@@ -13,15 +13,15 @@ from ..engine._epoch import SharedNumbers
 from ..engine._random import make_key
 from ..engine._stage_state import StageState
 from ..errors import SampleError
-from ._rows import Row
+from ._rows import BatchRow
 
 
-class Format(NamedTuple):
+class BatchFormat(NamedTuple):
     rate: int
     channels: int
 
 
-def mismatch(row: Row, own: Format, theirs: Format, others: str) -> SampleError:
+def mismatch(row: BatchRow, own: BatchFormat, theirs: BatchFormat, others: str) -> SampleError:
     """`others` names the clips that have the format `theirs`."""
     if own.rate != theirs.rate:
         problem = (
@@ -68,7 +68,7 @@ class WorkerFormats(SharedNumbers):
     def __init__(self) -> None:
         super().__init__(3 * self._SLOTS)  # The loader's run, the rate and the channels.
 
-    def agree(self, row: Row, own: Format) -> None:
+    def agree(self, row: BatchRow, own: BatchFormat) -> None:
         """Each writes before it reads, so at least one of two that differ sees the other."""
         worker = torch.utils.data.get_worker_info()
         if worker is None:
@@ -80,5 +80,5 @@ class WorkerFormats(SharedNumbers):
         self.numbers[slot] = run
         for slot in range(0, 3 * self._SLOTS, 3):
             their_run, *theirs = self.numbers[slot : slot + 3]
-            if their_run == run and Format(*theirs) != own:
-                raise mismatch(row, own, Format(*theirs), "the clips of another worker")
+            if their_run == run and BatchFormat(*theirs) != own:
+                raise mismatch(row, own, BatchFormat(*theirs), "the clips of another worker")

@@ -52,24 +52,23 @@ class SharedBatchMemory(BatchMemory):
 
     def take(self, shape: Shape) -> tuple[torch.Tensor, Samples]:
         size = math.prod(shape)
-        if not size or len(self._lent) >= _MOST_LENT:
-            return super().take(shape)
-        storage, array = self._lend(size) if self._has_memory_files else (None, None)
-        if storage is None:
-            storage = _Storage._new_shared(4 * size)
-        self._lent.add(storage)
-        tensor = torch.empty(0, dtype=torch.float32, device="cpu").set_(storage).view(shape)
-        return tensor, tensor.numpy() if array is None else array.reshape(shape)
+        if size and self._has_memory_files and len(self._lent) < _MOST_LENT:
+            try:
+                storage, array = self._free_file().lend(size)
+            except OSError:  # A sandbox may lack memfd, /proc or locks.
+                self._has_memory_files = False
+            else:
+                self._lent.add(storage)
+                tensor = torch.empty(0, dtype=torch.float32, device="cpu").set_(storage)
+                return tensor.view(shape), array.reshape(shape)
+        return super().take(shape)
 
-    def _lend(self, size: int) -> tuple[torch.UntypedStorage, Samples] | tuple[None, None]:
-        try:
-            memory_file = next((each for each in self._memory_files if each.is_free()), None)
-            if memory_file is None:
-                self._memory_files.append(memory_file := _MemoryFile())
-            return memory_file.lend(size)
-        except OSError:  # A sandbox may lack memfd, /proc or locks.
-            self._has_memory_files = False
-            return None, None
+    def _free_file(self) -> _MemoryFile:
+        file = next((each for each in self._memory_files if each.is_free()), None)
+        if file is None:
+            file = _MemoryFile()
+            self._memory_files.append(file)
+        return file
 
 
 class _MemoryFile:

@@ -26,7 +26,7 @@ Errors = list[DecodingError | None]
 
 
 @dataclass(slots=True)
-class Row:
+class BatchRow:
     id: Id
     sample: dict[str, Any]
     field: str
@@ -49,7 +49,7 @@ class Collator:
         self._pool.shutdown()
 
     def collate(
-        self, rows: Sequence[Row], meanwhile: Callable[[], None]
+        self, rows: Sequence[BatchRow], meanwhile: Callable[[], None]
     ) -> dict[str, Any] | Errors:
         """The batch, or, if any row fails, what each row's error is.
 
@@ -89,7 +89,7 @@ class Collator:
         return batch
 
     def _render(
-        self, rows: Sequence[Row], indices: list[int], out: Samples, errors: Errors
+        self, rows: Sequence[BatchRow], indices: list[int], out: Samples, errors: Errors
     ) -> None:
         parts = []
         for index in indices:
@@ -100,7 +100,7 @@ class Collator:
             errors[indices[number]] = undecodable(row.sample, row.field, error)
 
     def _columns(
-        self, rows: Sequence[Row]
+        self, rows: Sequence[BatchRow]
     ) -> tuple[dict[str, list[Any]], dict[int, DecodingError]]:
         """The other members, decoded, and the errors by row."""
         columns: dict[str, list[Any]] = {"__key__": [None] * len(rows)}
@@ -120,7 +120,7 @@ class Collator:
                     break
         return columns, errors
 
-    def _decode_member(self, row: Row, field: str, value: Any) -> Any:
+    def _decode_member(self, row: BatchRow, field: str, value: Any) -> Any:
         if field in row.others:
             clip, window = row.others[field]
             samples = self._rendering.render(clip, window)

@@ -6,12 +6,12 @@ import warnings
 
 
 def warn_and_continue(exn: Exception) -> bool:
-    """Warn, skip what failed, and go on."""
+    """A handler that warns of the error `exn`. It returns True, to skip what failed and go on."""
     warnings.warn(repr(exn), stacklevel=2)
     return True
 
 
 def warn_and_stop(exn: Exception) -> bool:
-    """Warn, and end the pass."""
+    """A handler that warns of the error `exn`. It returns False, to end the pass."""
     warnings.warn(repr(exn), stacklevel=2)
     return False

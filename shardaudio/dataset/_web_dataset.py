@@ -24,10 +24,38 @@ _INTERLEAVE = 4
 
 
 class WebDataset(DataPipeline, FluidInterface):
-    """Sample dicts from tar and zip shards, split among ranks and workers.
+    """An iterable dataset of the samples in tar and zip shards. It takes webdataset's arguments.
 
-    It takes webdataset's arguments. `docs/api.md` describes them, and `docs/webdataset.md` lists
-    where they differ.
+    A sample is a dict of `__key__`, `__url__`, and each member's bytes under its extension.
+
+    Args:
+        urls: A path, URL, brace pattern or wildcard, or a list of them.
+        handler: Gets the error for a shard that cannot be read, or is damaged.
+        mode: "resampled" means `resampled=True`.
+        resampled: Draw shards with replacement, without end.
+        repeat: Accepted as in webdataset, where it does nothing either. Use the method `repeat`.
+        shardshuffle: If true, the whole list of shards is shuffled each epoch.
+        cache_size: The most bytes to keep in `cache_dir`.
+        cache_dir: A folder in which to keep remote shards.
+        url_to_name: Accepted as in webdataset. The cache names its own files.
+        detshuffle: Shuffle the shards anew in each epoch, even where nobody tells the epoch.
+        nodesplitter: Divides the shards among ranks. By default they are divided under a
+            `WebLoader` with `steps=` or `even=`, and several ranks are an error elsewhere.
+            `split_by_node` always divides them, and None gives every rank all.
+        workersplitter: Divides a rank's shards among its workers. None gives every worker all.
+        select_files: Says by a member's name whether to keep it.
+        rename_files: Gives a member another name, before grouping.
+        empty_check: Raise if the whole corpus gives no sample.
+        verbose: Accepted as in webdataset. Nothing is printed.
+        seed: With the epoch, it decides the order and the crops.
+        storage_options: For fsspec, such as credentials and an endpoint.
+        keys: A key is the path up to the "first-dot" of the base name, or the "last-dot".
+        rank: This process's rank, in place of torch.distributed's.
+        world_size: The number of ranks that goes with `rank`.
+        interleave: So many shards are open at once, and each sample comes from a random one. By
+            default 4 with `shardshuffle`, and otherwise 1.
+        timeout: Seconds to wait for a silent server before asking again.
+        read_ahead_bytes: A worker's memory for fetching remote shards ahead.
     """
 
     def __init__(
@@ -103,6 +131,7 @@ class WebDataset(DataPipeline, FluidInterface):
 
     @property
     def seed(self) -> object:
+        """`seed=`, else `WDS_SEED`, else 0."""
         return 0 if self._given_seed is None else self._given_seed
 
     @seed.setter

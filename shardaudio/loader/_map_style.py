@@ -12,7 +12,7 @@ from ..engine._closures import portable
 from ..engine._lane import LaneFinder
 from ..engine._random import shuffled
 from ..engine._scope import END, Scope, current_scope
-from ._sending import Send, starting_workers
+from ._sending import Send, receive, starting_workers
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -44,7 +44,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         scope = current_scope()
         if scope is None:
-            return super().__iter__()
+            return map(receive, super().__iter__())
         rank = LaneFinder().find(scope.in_group).rank
         if self._seeds_sampler and isinstance(self.sampler, RandomSampler):
             self.sampler.generator = torch.Generator().manual_seed(
@@ -57,7 +57,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             self.generator = generator_for_workers(seed)
         with starting_workers():
             batches = super().__iter__()
-        return batches if self.num_workers else _with_own_generator(batches, seed)
+        return map(receive, batches) if self.num_workers else _with_own_generator(batches, seed)
 
     def _tell_sampler(self, scope: Scope) -> None:
         sampler, epoch = self.given_sampler, scope.epoch or 0

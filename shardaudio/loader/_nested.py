@@ -13,7 +13,7 @@ from ..runner._pipeline import Pipeline
 from ..stages._rsample import RandomSample
 from ..stages._shard_lists import ResampledShards
 from ..stages._shuffle import Shuffle
-from ._workers import Workers
+from ._workers import WorkerLoader
 
 
 def yields_audio_batches(dataset: Any) -> bool:
@@ -31,7 +31,7 @@ def has_untracked_loader(loader: Pipeline) -> bool:
         and not dataset._epoch_choice().time
         and any(isinstance(stage, _RANDOM) for stage in dataset.pipeline)
         for other in others
-        if not isinstance(other, Workers)
+        if not isinstance(other, WorkerLoader)
         for dataset in within(other)
     )
 

@@ -7,12 +7,13 @@ process would wait for that batch for ever.
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from torch._utils import ExceptionWrapper
 from torch.utils.data import get_worker_info
 
 from ..engine._closures import PicklesClosures
@@ -35,8 +36,20 @@ class Send(PicklesClosures):
         return batch if get_worker_info() is None else _Sent(batch)
 
 
+@dataclass(frozen=True, slots=True)
+class _Unsent:
+    error: StorageError
+
+
+def receive(batch: Any) -> Any:
+    """The main process's side of `Send`."""
+    if type(batch) is _Unsent:
+        raise copy.copy(batch.error)  # The error itself would form a cycle with its traceback.
+    return batch
+
+
 class _Sent:
-    """Arrives as the batch, or as what makes the DataLoader raise."""
+    """Arrives as the batch, or as an `_Unsent`."""
 
     def __init__(self, batch: Any) -> None:
         self._batch = batch
@@ -45,16 +58,15 @@ class _Sent:
         try:
             data = ForkingPickler.dumps(self._batch)
         except Exception as cause:
-            data = ForkingPickler.dumps(_failure(cause))
+            data = ForkingPickler.dumps(_Unsent(_failure(cause)))
         return ForkingPickler.loads, (bytes(data),)
 
 
-def _failure(cause: Exception) -> ExceptionWrapper:
+def _failure(cause: Exception) -> StorageError:
     advice = "Let batches hold only what can be pickled, and check the limit on open files."
     if isinstance(cause, RuntimeError) and "file" in str(cause):
         advice = f"Tensors travel in shared memory, which may be full. {_MORE_ROOM}"
-    error = StorageError(f"A worker cannot send a batch ({cause}). {advice}")
-    return ExceptionWrapper((StorageError, error, None), "in a DataLoader worker")  # type: ignore[no-untyped-call]
+    return StorageError(f"A worker cannot send a batch ({cause}). {advice}")
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ from ._first_epoch import count_epochs_of, epoch_counters
 from ._lightning import is_prefetched_by_lightning
 from ._nested import has_untracked_loader, yields_audio_batches
 from ._peers import Group, Peers, peers_of
-from ._workers import Workers
+from ._workers import WorkerLoader
 
 
 @dataclasses.dataclass
@@ -81,7 +81,7 @@ class WebLoader(DataPipeline, FluidInterface):
         if not args and yields_audio_batches(dataset):
             kw.setdefault("batch_size", None)
         if isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe):
-            super().__init__(Workers(steps is not None, dataset, *args, **kw))
+            super().__init__(WorkerLoader(steps is not None, dataset, *args, **kw))
         else:
             super().__init__(_map_style.DataLoader(dataset, *args, **kw))
         count_epochs_of(dataset)

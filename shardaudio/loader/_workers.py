@@ -31,7 +31,7 @@ from ._in_worker import (
     workers_pipeline,
 )
 from ._map_style import generator_for_workers
-from ._sending import Send, starting_workers
+from ._sending import Send, receive, starting_workers
 
 
 class _WorkerTracebackError(Exception):
@@ -46,7 +46,7 @@ def _take_error(info: BatchInfo, error: Exception) -> Exception:
     return error
 
 
-class Workers(DataLoader[Any], Resumable):
+class WorkerLoader(DataLoader[Any], Resumable):
     """Checks and shows the user's arguments as a DataLoader does. An inner one does the work."""
 
     def __init__(self, is_endless: bool, /, dataset: Any, *args: Any, **kw: Any) -> None:
@@ -144,7 +144,7 @@ class _WorkersIterator(StatefulIterator[WorkersState]):
 
     def __next__(self) -> Any:
         while True:
-            batches, info = next(self._messages)
+            batches, info = receive(next(self._messages))
             self._stats.add(info.sums, info.skips)
             _retry.servers_heard.update(info.servers)
             if info.error is not None:

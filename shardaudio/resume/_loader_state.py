@@ -16,7 +16,7 @@ from ..errors import StateError
 from ..runner._states import PipelineState
 from ._envelope import seal, unseal
 from ._position import SAVED_FIELDS, Position
-from ._reshard import OldLanes, Progress
+from ._reshard import NoState, OldLanes
 
 FORMAT = "shardaudio.loader"
 LoaderState = dict[str, Any]
@@ -76,9 +76,7 @@ def lane_of(record: Record) -> Lane:
 
 def old_lanes(records: list[Record]) -> OldLanes[PipelineState]:
     return {
-        lane_of(each): Progress.FINISHED
-        if each["is_over"]
-        else each["stream"] or Progress.NOT_BEGUN
+        lane_of(each): NoState.FINISHED if each["is_over"] else each["stream"] or NoState.NOT_BEGUN
         for each in records
     }
 

@@ -45,14 +45,14 @@ Work: TypeAlias = tuple[Id, Span]
 _PASSES_MADE_UP = 2
 
 
-class Progress(enum.Enum):
+class NoState(enum.Enum):
     """Stands in for the state of an old lane that has none."""
 
     NOT_BEGUN = enum.auto()
     FINISHED = enum.auto()
 
 
-OldLanes: TypeAlias = Mapping[Lane, State | Progress]
+OldLanes: TypeAlias = Mapping[Lane, State | NoState]
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,13 @@ class WorkerPool(Protocol):
 
 
 def _begun(olds: OldLanes[State]) -> dict[Lane, State]:
-    return {lane: old for lane, old in olds.items() if not isinstance(old, Progress)}
+    return {lane: old for lane, old in olds.items() if not isinstance(old, NoState)}
 
 
 def _part_of(olds: OldLanes[State], pick: Callable[[State], Any]) -> dict[Lane, Any]:
     """The old lanes one level further in. `pick` gives None for a part that had not begun."""
     return {
-        lane: old if isinstance(old, Progress) else pick(old) or Progress.NOT_BEGUN
+        lane: old if isinstance(old, NoState) else pick(old) or NoState.NOT_BEGUN
         for lane, old in olds.items()
     }
 
@@ -116,11 +116,11 @@ def _reshard_source(source: Any, scope: Scope, olds: OldLanes[Any], new: NewLane
 def _reshard_workers(
     pool: WorkerPool, scope: Scope, ranks: OldLanes[WorkersState], new: NewLanes
 ) -> list[WorkersState]:
-    olds: dict[Lane, PipelineState | Progress] = {}
+    olds: dict[Lane, PipelineState | NoState] = {}
     for rank, old in ranks.items():
         for worker in range(rank.num_workers):
-            state = old if isinstance(old, Progress) else old["lanes"][worker]
-            olds[rank._replace(worker=worker)] = state or Progress.NOT_BEGUN
+            state = old if isinstance(old, NoState) else old["lanes"][worker]
+            olds[rank._replace(worker=worker)] = state or NoState.NOT_BEGUN
     inner = pool.scope_in_worker(scope)
     lanes = _reshard_source(pool.pipeline, inner, olds, new.with_workers(pool.lanes))
     given = max((old["given"] for old in _begun(ranks).values()), default=0)
@@ -130,7 +130,7 @@ def _reshard_workers(
 def _reshard_mix(mix: Mix, scope: Scope, olds: OldLanes[MixState], new: NewLanes) -> list[MixState]:
     def of_dataset(number: int) -> OldLanes[PipelineState]:
         return _part_of(
-            olds, lambda old: old["parts"][number] if number in old["live"] else Progress.FINISHED
+            olds, lambda old: old["parts"][number] if number in old["live"] else NoState.FINISHED
         )
 
     by_dataset = [
@@ -154,9 +154,9 @@ def reshard_pipeline(
     stages, repeat = pipeline._stages(), pipeline._repeat(scope)
     is_endless = repeat.passes == sys.maxsize
     running = {
-        lane: FRESH_PIPELINE if isinstance(old, Progress) else old
+        lane: FRESH_PIPELINE if isinstance(old, NoState) else old
         for lane, old in olds.items()
-        if old is not Progress.FINISHED
+        if old is not NoState.FINISHED
     }
     first = min((old["number"] for old in running.values()), default=repeat.passes)
     stop = max(map(_first_pass_not_begun, running.values()), default=0)
@@ -186,22 +186,22 @@ def _first_pass_not_begun(state: PipelineState) -> int:
     return max(state["number"] + len(state["passes"]), state.get("then", 0))
 
 
-def _state_in_pass(state: PipelineState | None, number: int) -> PassState | Progress:
+def _state_in_pass(state: PipelineState | None, number: int) -> PassState | NoState:
     if state is None or number < state["number"]:
-        return Progress.FINISHED
+        return NoState.FINISHED
     if number >= _first_pass_not_begun(state):
-        return Progress.NOT_BEGUN
+        return NoState.NOT_BEGUN
     from_there = state["passes"][number - state["number"] :]
     # What a lane had left of an unsplit pass is other lanes' work, and is divided as theirs.
     if not from_there or state.get("is_unsplit"):
-        return Progress.FINISHED
-    return from_there[0] or Progress.NOT_BEGUN
+        return NoState.FINISHED
+    return from_there[0] or NoState.NOT_BEGUN
 
 
 def _reshard_pass(
     stages: Sequence[Any], scope: Scope, olds: OldLanes[PassState], new: NewLanes
 ) -> Sequence[PassState | None]:
-    if all(old is Progress.NOT_BEGUN for old in olds.values()):
+    if all(old is NoState.NOT_BEGUN for old in olds.values()):
         return [None] * len(new.wanted)
     if is_replayed(stages):
         raise _refusal(
@@ -218,7 +218,7 @@ def _reshard_pass(
         states = {lane: old["stages"].get(str(index)) or {} for lane, old in _begun(olds).items()}
         for lane, state in states.items():
             if state.get("is_drained"):  # Nothing before this stage is still to come.
-                olds[lane] = Progress.FINISHED
+                olds[lane] = NoState.FINISHED
             if index == length and isinstance(stage, ReadShards):
                 open_shards += unread_spans(state.get("notes", {}).get("open", ()))
         divided = _reshard_stage(stage, list(states.values()), new)
@@ -293,9 +293,9 @@ def _reshard_plan(
     work = [(shard_id, Span(*span)) for shard_id, span in from_json(open_shards)]
     old_plans = _OldPlans(stages, scope)
     for lane, old in olds.items():
-        if old is Progress.FINISHED:
+        if old is NoState.FINISHED:
             continue
-        state = FRESH_PLAN if isinstance(old, Progress) else old
+        state = FRESH_PLAN if isinstance(old, NoState) else old
         work += [(shard_id, Span(*span)) for shard_id, span in reversed(unpack(state["dealt"]))]
         if state["has_own_hand"] and not is_resampled:
             rest = old_plans.outputs(lane, len(plan) - 1)[state["taken"] :]

@@ -3,6 +3,7 @@
 Workers are real processes. Ranks run in turn, with explicit `rank` and `world_size`.
 """
 
+import dataclasses
 import itertools
 from collections import Counter
 
@@ -13,6 +14,8 @@ from support.resume import plain, resumed, saved
 from support.shards import clip_members, tar_bytes, write, zip_bytes
 
 import shardaudio as sa
+from shardaudio.engine._stage import StatefulStage
+from shardaudio.engine._stage_state import Buffer, StageState
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*different numbers of steps", "error:.*(replays the epoch|were dropped)"
@@ -239,3 +242,36 @@ def test_what_cannot_be_dealt_again_is_refused(stages, reason, corpus):
     _, states = advance(start(make, (2, 0)), 2)
     with pytest.raises(sa.StateError, match=reason):
         start(make, (3, 0), states)
+
+
+@dataclasses.dataclass
+class DelayState(StageState):
+    waiting: Buffer = dataclasses.field(default_factory=Buffer)
+
+
+class Delay(StatefulStage):
+    """A stage that the library does not know, with a buffer under a name of its own."""
+
+    def new_state(self):
+        return DelayState()
+
+    def iterate(self, inputs, state, context):
+        for value in inputs:
+            state.waiting.add(context.scope.current_id, value)
+            if len(state.waiting) > 4:
+                context.scope.current_id, value = state.waiting.take_first()
+                yield value
+        while state.waiting:
+            context.scope.current_id, value = state.waiting.take_first()
+            yield value
+
+
+def test_a_new_stage_with_state_is_resharded_with_no_code_of_its_own(corpus):
+    def make(workers):
+        dataset = sa.WebDataset(corpus[0], shardshuffle=9).compose(Delay())
+        return sa.WebLoader(dataset, batch_size=None, num_workers=workers)
+
+    loader, later = make(0), make(2)
+    first = list(itertools.islice(loader, 7))
+    later.load_state_dict(loader.state_dict())
+    assert sorted(sample["__key__"] for sample in [*first, *later]) == corpus[1]
