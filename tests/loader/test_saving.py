@@ -170,7 +170,7 @@ def test_a_state_is_refused_once_a_stage_is_declared_otherwise(wraps, corpus):
         list(resumed(after, before.state_dict()))
 
 
-@pytest.mark.parametrize("kind", [list, lambda values: sa.FluidWrapper(sa.DataPipeline(values))])
+@pytest.mark.parametrize("kind", [list, sa.FluidWrapper])
 def test_a_batch_that_cannot_be_pickled_is_an_error(kind):
     loader = sa.WebLoader(kind([1, 2]), num_workers=1, collate_fn=lambda _: threading.Lock())
     with pytest.raises(sa.StorageError, match="cannot send a batch"):
