@@ -1,4 +1,4 @@
-"""What resume costs: ids and snapshots, the size of a state, large blends, and dealing at scale.
+"""What resume costs: ids and states, their size, large blends, and splitting at scale.
 
 ./run bench resume FOLDER     (a folder of FLAC speech)
 """
@@ -64,31 +64,31 @@ def seconds_a_clip(contenders: dict[str, Iterable[Any]], rounds: int) -> dict[st
     return {name: seconds[name] / clips[name] for name in iterators}
 
 
-def cost_of_ids_and_snapshots(urls: list[str], rounds: int) -> None:
+def cost_of_ids_and_states(urls: list[str], rounds: int) -> None:
     """Ids cannot be turned off, so the same reading is put together without them."""
     urls = urls * (rounds + WARM_UP_TURNS)  # Far more than is read.
     cost = seconds_a_clip(
         {
-            "with snapshots": sa.WebLoader(job(urls)),
-            "without": without_snapshots(sa.WebLoader(job(urls))),
+            "with states": sa.WebLoader(job(urls)),
+            "without": without_states(sa.WebLoader(job(urls))),
             "samples with ids": sa.WebDataset(urls, seed=0).shuffle(2000),
             "samples without": without_ids(urls),
         },
         rounds,
     )
-    whole = cost["with snapshots"]
-    snapshots = (whole - cost["without"]) / whole
+    whole = cost["with states"]
+    states = (whole - cost["without"]) / whole
     ids = (cost["samples with ids"] - cost["samples without"]) / whole
-    print(f"of {whole * 1e6:.0f} us a clip: snapshots {snapshots:.1%}, ids {ids:.1%}")
+    print(f"of {whole * 1e6:.0f} us a clip: states {states:.1%}, ids {ids:.1%}")
 
 
-def without_snapshots(loader: sa.WebLoader) -> Iterator[Any]:
+def without_states(loader: sa.WebLoader) -> Iterator[Any]:
     """Until one is taken, the buffers also keep no note of what changes."""
-    batches, snapshot = iter(loader), PipelineIterator.get_state
+    batches, get_state = iter(loader), PipelineIterator.get_state
     while True:
         PipelineIterator.get_state = lambda *_, **__: None
         batch = next(batches)
-        PipelineIterator.get_state = snapshot
+        PipelineIterator.get_state = get_state
         yield batch
 
 
@@ -126,7 +126,7 @@ def cost_of_blending(urls: list[str], rounds: int) -> None:
     print(f"their state_dict(): {seconds[0]:.3f} s at first, then {seconds[1]:.3f} s")
 
 
-def cost_of_dealing(shards: int, ranks: int, workers: int) -> None:
+def cost_of_splitting(shards: int, ranks: int, workers: int) -> None:
     """One process's part, with webdataset's variables standing in for the cluster."""
     lane = {"RANK": ranks - 1, "WORLD_SIZE": ranks, "WORKER": workers - 1, "NUM_WORKERS": workers}
     dataset = sa.WebDataset(
@@ -137,10 +137,10 @@ def cost_of_dealing(shards: int, ranks: int, workers: int) -> None:
     before_the_reader = sa.DataPipeline(*dataset.pipeline[:-1])
     with mock.patch.dict(os.environ, {name: str(value) for name, value in lane.items()}):
         began = time.process_time()
-        hand = list(before_the_reader)
+        share = list(before_the_reader)
         seconds = time.process_time() - began
     print(
-        f"dealing {len(hand)} of {shards:,} shards to one of {ranks:,} x {workers}: {seconds:.2f} s"
+        f"finding {len(share)} of {shards:,} shards for one of {ranks:,} x {workers}: {seconds:.2f} s"
     )
 
 
@@ -152,10 +152,10 @@ def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as target:
         urls = pack(options.folder, Path(target))
-        cost_of_ids_and_snapshots(urls, options.rounds)
+        cost_of_ids_and_states(urls, options.rounds)
         size_of_state(urls)
         cost_of_blending(urls, options.rounds)
-    cost_of_dealing(100_000, 1024, 8)
+    cost_of_splitting(100_000, 1024, 8)
 
 
 if __name__ == "__main__":
