@@ -139,9 +139,7 @@ def cost_of_splitting(shards: int, ranks: int, workers: int) -> None:
         began = time.process_time()
         share = list(before_the_reader)
         seconds = time.process_time() - began
-    print(
-        f"finding {len(share)} of {shards:,} shards for one of {ranks:,} x {workers}: {seconds:.2f} s"
-    )
+    print(f"{len(share)} of {shards:,} shards for one of {ranks:,} x {workers}: {seconds:.2f} s")
 
 
 def main() -> None:
