@@ -93,13 +93,15 @@ class DataPipeline(Pipeline):
 
     def _iterate(self, obeys_with_epoch: bool) -> PipelineIterator:
         enclosing = current_scope()
-        scope = self._in_epoch(enclosing or Scope(None, self._seed()))
+        scope, count_pass = self._in_epoch(enclosing or Scope(None, self._seed()))
         self._stats = scope.stats
         repeat = self._repeat(scope)
         if not obeys_with_epoch:
             repeat = repeat._replace(max_values=None)
-        kind = PipelineIterator if enclosing else DatasetIterator
-        return kind(self, self._stages(), repeat, scope)
+        if enclosing:
+            count_pass()
+            return PipelineIterator(self, self._stages(), repeat, scope)
+        return DatasetIterator(self, repeat, scope, count_pass)
 
     def _is_resumable(self) -> bool:
         kind = type(self)

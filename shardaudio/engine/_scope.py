@@ -51,6 +51,8 @@ class Scope:
     """The time of the latest `set_epoch` that `epoch` takes into account."""
     passes: tuple[int, ...] = ()
     """The number of the current pass in each enclosing pipeline, outermost first."""
+    is_endless: bool = False
+    """Pass follows pass without end, here or in an enclosing pipeline."""
     earlier_passes: int = 0
     """How many passes over the same shards had ended when this one began."""
     version: int = VERSION

@@ -80,15 +80,16 @@ class SharedScope(SharedNumbers):
             group_size,
         )
 
-    def get(self, shifts_ranks: bool) -> Scope:
+    def get(self, is_endless: bool) -> Scope:
         shared = _ScopeNumbers(*self.numbers)
         return Scope(
             shared.epoch,
             set_epoch_time=shared.set_epoch_time,
             passes=(shared.pass_number,),
+            is_endless=is_endless,
             version=shared.version,
             split_epoch=shared.split_epoch,
-            rank_shift=shared.pass_number if shifts_ranks else 0,
+            rank_shift=shared.pass_number if is_endless else 0,
             in_group=(shared.group_rank, shared.group_size) if shared.group_size else None,
             may_split=bool(shared.may_split),
             is_unsplit=bool(shared.is_unsplit),
@@ -102,7 +103,7 @@ def workers_pipeline(loader: DataLoader[Any]) -> Pipeline:
 
 
 class WorkerDataset(PicklesClosures, IterableDataset[Message]):
-    def __init__(self, loader: DataLoader[Any], pipeline: Pipeline, shifts_ranks: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], pipeline: Pipeline, is_endless: bool) -> None:
         self.dataset = loader.dataset
         self.scope = SharedScope()
         self.saved: WorkersState | None = None
@@ -110,13 +111,13 @@ class WorkerDataset(PicklesClosures, IterableDataset[Message]):
         self._pipeline = pipeline
         self._collate = loader.collate_fn
         self._has_workers = loader.num_workers > 0
-        self._shifts_ranks = shifts_ranks
+        self._is_endless = is_endless
         self._servers = frozenset(_retry.servers_heard)
 
     def __iter__(self) -> Iterator[Message]:
         _retry.servers_heard.update(self._servers)
         saved, self.saved = self.saved, None
-        return self._messages(self.scope.get(self._shifts_ranks), saved)
+        return self._messages(self.scope.get(self._is_endless), saved)
 
     def _messages(self, scope: Scope, saved: WorkersState | None) -> Iterator[Message]:
         started_as, stats = get_worker_info(), scope.stats

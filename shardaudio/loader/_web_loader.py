@@ -18,6 +18,7 @@ from webdataset import split_by_node
 from .._arguments import check_count
 from ..dataset._data_pipeline import DataPipeline
 from ..dataset._fluent import FluidInterface
+from ..engine._callers import refuse_second_split
 from ..engine._epoch import Clock
 from ..engine._lane import Lane, Rank
 from ..engine._saved_ids import as_text, to_json
@@ -33,9 +34,10 @@ from ..resume._reshard import NewLanes, reshard_pipeline
 from ..runner._pipeline import empty_passes_among
 from ..runner._pipeline_iterator import PipelineIterator, Repeat
 from ..runner._states import PipelineState
+from ..stages._split import has_splitter
 from . import _even, _map_style
 from ._first_epoch import count_epochs_of, epoch_counters
-from ._lightning import is_prefetched_by_lightning
+from ._lightning import LightningFit, is_prefetched_by_lightning
 from ._nested import has_untracked_loader, yields_audio_batches
 from ._peers import Group, Peers, peers_of
 from ._workers import WorkerLoader
@@ -94,6 +96,7 @@ class WebLoader(DataPipeline, FluidInterface):
         self._loaded_ranks: list[Record] = []
         self._fingerprints: list[dict[str, Any]] | None = None
         self._has_warned = False
+        self._lightning_choice_time = 0
         self._was_read = _Flag()
         """Shared with the longer loaders that methods such as `map` make of this one."""
         if self._steps:
@@ -148,6 +151,11 @@ class WebLoader(DataPipeline, FluidInterface):
     def _deliver(self) -> Iterator[Any]:
         """An epoch begins with the first `next()`: frameworks call `iter()` just to check it."""
         outer = current_scope()
+        is_split = any(has_splitter(each.pipeline, "rank") for each in self._pipelines())
+        if self._even or (self._steps and is_split):
+            refuse_second_split()
+        if outer is None and (fit := LightningFit.of(self)):
+            self._follow_lightning(fit)
         peers = peers_of(self._group, self._lane().world_size, "even=") if self._even else None
         loaded_ranks, self._loaded_ranks = self._loaded_ranks, []
         self._position = start = self._begin(outer, peers)
@@ -161,6 +169,18 @@ class WebLoader(DataPipeline, FluidInterface):
         was_at_end = is_empty and (start.is_over or start.step > 0)
         if was_at_end and not start.is_chosen and not self._has_more(loaded_ranks):
             yield from self._deliver()
+
+    def _follow_lightning(self, fit: LightningFit) -> None:
+        """Read Lightning's epoch, unless the program calls `set_epoch` itself."""
+        has_loaded_state = self._position is not None and self._position.is_next
+        is_left_to_us = self._epoch_choice().time == self._lightning_choice_time
+        epoch = fit.epoch(has_loaded_state) if is_left_to_us else None
+        # Under steps the stream goes on into the next epoch, so its number is not enough.
+        if (self._steps or epoch is None) and (state := fit.take_unloaded_state()):
+            self.load_state_dict(state)
+        if epoch is not None:
+            self.set_epoch(epoch)
+            self._lightning_choice_time = self._epoch_choice().time
 
     def _begin(self, outer: Scope | None, peers: Peers | None) -> Position:
         self._position = self._upcoming()  # Before the epoch is counted, for a thread that saves.

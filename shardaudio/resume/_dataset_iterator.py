@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from ..engine._lane import Lane
 from ..engine._saved_ids import to_json
+from ..engine._scope import Scope
 from ..engine._stats import INEXACT
 from ..errors import StateError
 from ..runner._pipeline import Pipeline
-from ..runner._pipeline_iterator import PipelineIterator
+from ..runner._pipeline_iterator import PipelineIterator, Repeat
 from ..runner._source import PipelineSignature
 from ._envelope import check_fit, refuse_inexact, seal, unseal, warn_of_replay
 from ._fingerprint import fingerprints
@@ -18,6 +20,8 @@ from ._fingerprint import fingerprints
 _FORMAT = "shardaudio.iterator"
 # Below this it is a trial on a few bad samples, where webdataset programs expect to get nothing.
 _MANY_SKIPS = 10
+# More values than a look at the first batch takes from one worker, with what that prefetches.
+_MORE_THAN_A_PEEK = 1000
 
 
 class DatasetIterator(PipelineIterator):
@@ -25,19 +29,36 @@ class DatasetIterator(PipelineIterator):
 
     _pipeline: Pipeline
 
+    def __init__(
+        self, pipeline: Pipeline, repeat: Repeat, scope: Scope, count_pass: Callable[[], None]
+    ) -> None:
+        super().__init__(pipeline, pipeline._stages(), repeat, scope)
+        self._count_pass: Callable[[], None] | None = count_pass
+        # Ranks that must keep one order count a pass only once it proves more than one's peek.
+        if pipeline._lanes.find().world_size == 1 or not pipeline._ranks_read_alike():
+            self._count_once()
+
     def __next__(self) -> Any:
         stats = self._scope.stats
         try:
             value = PipelineIterator.__next__(self)
         except StopIteration:
+            self._count_once()
             lane = self._pipeline._lanes.find()
             is_alone = lane.world_size == lane.num_workers == 1
             is_suspect = is_alone and not self._given and not self._pipeline._may_be_empty
             if is_suspect and stats.sums["continued"] >= _MANY_SKIPS:
                 raise stats.all_dropped() from None
             raise
+        if self._given == _MORE_THAN_A_PEEK:
+            self._count_once()
         stats.sums["samples"] += stats.output(self._pass and self._pass.scope.current_id, value)
         return value
+
+    def _count_once(self) -> None:
+        if self._count_pass is not None:
+            self._count_pass()
+            self._count_pass = None
 
     @functools.cached_property
     def _signature(self) -> PipelineSignature:
@@ -89,7 +110,8 @@ class DatasetIterator(PipelineIterator):
         scope.by_chance = state["chosen"]
         scope.extra_passes = state.get("further", 0)
         scope.version = state.get("order_version", 1)
-        self._pipeline._count_pass(scope)
+        self._count_pass = None
+        self._pipeline._count_pass(scope, self._pipeline._epoch_choice())
         for stage, count in zip(signature.epoch_counters, state.get("starts", ()), strict=False):
             stage._count_from(count)
         self._go_to(state["position"])

@@ -46,7 +46,9 @@ def unseal(format: str, state: object) -> dict[str, Any]:
     if not is_sound:
         raise StateError(
             "The state is damaged: its checksum does not match. Load an earlier checkpoint, and "
-            "store states unchanged, as JSON or with torch.save."
+            "store states unchanged, as JSON or with torch.save. On several ranks, "
+            "torch.distributed.checkpoint mixes their states unless the loader has "
+            "gather_state=True."
         )
     copy: dict[str, Any] = json.loads(json.dumps(dict(state)))
     return copy

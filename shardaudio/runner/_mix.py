@@ -132,7 +132,11 @@ class _MixIterator(StatefulIterator[MixState]):
             elif self._in_first_pass:
                 return value
             else:
+                # The value is from a second pass of the last dataset to end. To drop it at every
+                # pass of an endless stream would tilt the weights, where lanes have few samples.
                 self._draw_from([])
+                if self._scope.is_endless and self._scope.version > 1:
+                    return value
         raise StopIteration
 
     def _end_part(self, number: int) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -87,23 +88,26 @@ class Pipeline(webdataset.DataPipeline, PicklesClosures, Resumable):
         """The latest `set_epoch`, on this pipeline or on one that it reads from."""
         return max(each._chosen_epoch.get() for each in self._pipelines())
 
-    def _in_epoch(self, scope: Scope) -> Scope:
-        """Follow `set_epoch` and count this pass, unless a loader of ours has done that."""
+    def _in_epoch(self, scope: Scope) -> tuple[Scope, Callable[[], None]]:
+        """Follow `set_epoch` and earlier passes, unless a loader of ours has done that.
+
+        Returns:
+            The scope to run in, and a function that counts this pass, so that the next differs.
+        """
         choice = self._epoch_choice()
         if choice.time > scope.set_epoch_time:
             epoch = choice.epoch
             scope = replace(scope, epoch=epoch, split_epoch=epoch, set_epoch_time=choice.time)
         elif scope.epoch is not None or not any(map(_has_seed, self._pipelines())):
-            return scope
+            return scope, lambda: None
         lane = self._lanes.find(scope.in_group)
         unread = max(each._next_epoch.get(lane, choice) for each in self._pipelines())
         extra_passes = unread - choice.epoch if scope.version > 1 else 0
         scope = replace(scope, extra_passes=scope.remember(f"further {choice.epoch}", extra_passes))
-        self._count_pass(scope)
-        return scope
+        return scope, functools.partial(self._count_pass, scope, choice)
 
-    def _count_pass(self, scope: Scope) -> None:
-        lane, choice = self._lanes.find(scope.in_group), self._epoch_choice()
+    def _count_pass(self, scope: Scope, choice: EpochChoice) -> None:
+        lane = self._lanes.find(scope.in_group)
         for each in self._pipelines():
             each._next_epoch.set(lane, choice, (scope.epoch or 0) + scope.extra_passes + 1)
 
@@ -120,12 +124,18 @@ class Pipeline(webdataset.DataPipeline, PicklesClosures, Resumable):
             if scope.epoch is None and (choice := self._chosen_epoch.get()).time:
                 scope.epoch = choice.epoch
             return
-        pipelines = self._pipelines()
-        seeds = [each._seed() for each in pipelines if is_shard_list(each.pipeline[0])]
-        is_seeded = bool(seeds) and None not in seeds
-        if is_seeded and scope.seed is None:
-            scope.seed = 0  # The stages around seeded datasets are not left to chance either.
-        scope.ranks_alike = is_seeded and not any(map(_differs_by_rank, pipelines))
+        if self._is_seeded():
+            # The stages around seeded datasets are not left to chance either.
+            scope.seed = scope.seed or 0
+        scope.ranks_alike = self._ranks_read_alike()
+
+    def _is_seeded(self) -> bool:
+        """Whether each dataset of shards in it was given a seed."""
+        seeds = [each._seed() for each in self._pipelines() if is_shard_list(each.pipeline[0])]
+        return bool(seeds) and None not in seeds
+
+    def _ranks_read_alike(self) -> bool:
+        return self._is_seeded() and not any(map(_differs_by_rank, self._pipelines()))
 
     def _repeat(self, scope: Scope) -> Repeat:
         max_values = self.nsamples if self.repetitions != 1 and self.nsamples > 0 else None

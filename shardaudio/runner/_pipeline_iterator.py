@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -106,6 +107,7 @@ class PipelineIterator(StatefulIterator[PipelineState]):
     def _open_pass(self, scope: Scope, saved: PassState | None) -> Pass:
         if self._repeat.shifts_ranks:
             scope.rank_shift = scope.passes[-1]
+        scope.is_endless |= self._repeat.passes == sys.maxsize
         self._pipeline._enter_pass(scope)
         return Pass(self._stages, scope, self._pipeline.invoke, saved)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import webdataset
 
+from ..engine._callers import refuse_second_split
 from ..engine._ids import Id
 from ..engine._lane import Level
 from ..engine._random import shuffled
@@ -59,6 +60,8 @@ class Split(StatefulStage[SliceState], Splitter):
         index, count = self._place(context)
         if count > 1 and not (self._is_asked_for or scope.may_split):
             raise _unasked(count)
+        if count > 1 and self.level == "rank":
+            refuse_second_split()
         if count > 1 and (_may_divide_shards(context) or _is_whole_list(context)):
             return scope.without_ids(self.own_share(list(scope.with_ids(inputs)), context))
         return take_slice(inputs, state, slice(index, None, count))

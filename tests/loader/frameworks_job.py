@@ -54,12 +54,24 @@ def accelerate_prepare():
         loader = accelerator.prepare(stock_loader(**options))
         return [[batch.tolist() for batch in loader] for _ in range(2)]
 
-    try:
-        refusal = two_epochs(False)
-    except ValueError as error:
-        refusal = str(error)
+    def refusal_of(read):
+        try:
+            return read()
+        except ValueError as error:
+            return str(error)
+
+    def under_prepare(dataset):
+        config = DataLoaderConfiguration(dispatch_batches=False)
+        loader = DataLoader(dataset.map(lambda _: {"n": 0}), batch_size=2)
+        return len(list(Accelerator(cpu=True, dataloader_config=config).prepare(loader)))
+
     return {
-        "refusal": refusal,
+        "refusal": refusal_of(lambda: two_epochs(False)),
+        "split twice": [
+            refusal_of(lambda: two_epochs(False, nodesplitter=sa.split_by_node)),
+            refusal_of(lambda: under_prepare(make_loader(steps=4))),
+            refusal_of(lambda: under_prepare(make_loader(even="pad"))),
+        ],
         "dispatched": two_epochs(True, nodesplitter=None, seed=0),
         "sliced": two_epochs(False, nodesplitter=None, seed=0),
     }
@@ -190,9 +202,12 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def lightning_trainer(name):
+def lightning_trainer(name, every_n_train_steps=1, **options):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
-        f"{FOLDER}/lightning-{name}", "{step}", every_n_train_steps=1, save_top_k=-1
+        f"{FOLDER}/lightning-{name}",
+        "{step}",
+        every_n_train_steps=every_n_train_steps,
+        save_top_k=-1,
     )
     return lightning.Trainer(
         accelerator="cpu",
@@ -203,20 +218,31 @@ def lightning_trainer(name):
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )
 
 
 def lightning_resume():
-    def train(name, options, step=None):
-        module, loader = Module(), make_loader(gather_state=True, **options)
+    def train(name, loader_options, trainer_options, step=None):
+        module = Module()
+        module.train_dataloader = lambda: make_loader(gather_state=True, **loader_options)
         checkpoint = step and f"{FOLDER}/lightning-{name}/step={step}.ckpt"
-        lightning_trainer(name).fit(module, loader, ckpt_path=checkpoint)
+        lightning_trainer(name, **trainer_options).fit(module, ckpt_path=checkpoint)
         return {"batches": module.model.trained_on, "weight": module.model.weight.item()}
 
     one_pass = {"even": "drop"} if dist.get_world_size() > 1 else {}
+    at_epochs_end = {"every_n_train_steps": None}
+    cases = {
+        "steps": ({"steps": 6}, {}, [1, 4, 5, 6, 7, 8]),
+        "drop": (one_pass, {}, [1, 4, 5, 6, 7, 8]),
+        "end of epoch": ({"steps": 3}, at_epochs_end, [3, 6]),
+        "limit": (one_pass, {"limit_train_batches": 3}, [2, 3, 6]),
+        "limit, end of epoch": (one_pass, {"limit_train_batches": 3, **at_epochs_end}, [3, 6]),
+        "reload": ({"steps": 3}, {"reload_dataloaders_every_n_epochs": 1}, [3, 4, 6]),
+    }
     return {
-        name: {str(at): train(name, options, at) for at in (None, 1, 4, 5, 6, 7, 8)}
-        for name, options in {"steps": {"steps": 6}, "drop": one_pass}.items()
+        name: {str(at): train(name, *options, at) for at in (None, *steps)}
+        for name, (*options, steps) in cases.items()
     }
 
 

@@ -37,6 +37,8 @@ def test_accelerate_prepare_gives_every_clip_or_an_error(results):
     ranks = results["accelerate_prepare"]
     if len(ranks) > 1:
         assert all("nodesplitter=None, seed=0" in rank["refusal"] for rank in ranks)
+    for outcome in flat(rank["split twice"] for rank in ranks):
+        assert ("TrainerMixin" in str(outcome)) == (len(ranks) > 1)
     for way in ("dispatched", "sliced"):
         first, second = (flat(flat(rank[way][epoch] for rank in ranks)) for epoch in (0, 1))
         assert sorted(set(first)) == sorted(set(second)) == CLIPS
@@ -53,14 +55,21 @@ def test_one_saved_state_resumes_every_rank(scenario, results):
     assert len(first) == len(set(first))
 
 
-@pytest.mark.parametrize("option", ["steps", "drop"])
-@pytest.mark.parametrize("scenario", ["trainer_resume", "lightning_resume"])
+LIGHTNING = ["steps", "drop", "end of epoch", "limit", "limit, end of epoch", "reload"]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "option"),
+    [("trainer_resume", "steps"), ("trainer_resume", "drop")]
+    + [("lightning_resume", option) for option in LIGHTNING],
+)
 def test_a_checkpoint_resumes_with_the_same_batches(scenario, option, results):
     for rank in results[scenario]:
         runs = dict(rank[option])
         unbroken = runs.pop("None")
         lengths = [len(run["batches"]) for run in (unbroken, *runs.values())]
         assert lengths == sorted(set(lengths), reverse=True)
+        assert unbroken["batches"][:3] != unbroken["batches"][3:6]
         for step, run in runs.items():
             assert run["batches"] == unbroken["batches"][-len(run["batches"]) :], step
             assert run["weight"] == unbroken["weight"], step

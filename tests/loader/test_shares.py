@@ -118,3 +118,15 @@ def test_unsplit_ranks_have_one_order_only_with_a_seed(options, are_alike, on_ea
     first, second = on_each_rank(read)
     assert (first == second) == are_alike
     assert first[0] != first[1]
+
+
+def test_one_ranks_peek_leaves_unsplit_ranks_one_order(on_each_rank, corpus):
+    def two_passes(rank):
+        dataset = sa.WebDataset(corpus[0], shardshuffle=9, nodesplitter=None, seed=0).shuffle(9)
+        if rank == 0:
+            next(iter(dataset))
+        return keys_of(dataset), keys_of(dataset)
+
+    (first, second), other = on_each_rank(two_passes)
+    assert (first, second) == other
+    assert first != second

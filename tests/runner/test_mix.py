@@ -115,3 +115,9 @@ def test_a_resize_neither_swells_the_state_nor_starves_a_shard(tmp_path):
     assert len(json.dumps(after.state_dict())) < 2 * len(json.dumps(states))
     from_shard = Counter(key[:2] for key in keys_of(after))
     assert from_shard["b1"] > 10 * from_shard["b0"] > 0
+
+
+def test_the_weights_hold_in_an_endless_stream_of_short_passes():
+    blend = sa.mix([["large"] * 3, ["small"]], [1, 1])
+    values = list(sa.WebLoader(blend, batch_size=None, steps=4000))
+    assert values.count("large") / len(values) == pytest.approx(0.5, abs=0.025)
