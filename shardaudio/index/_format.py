@@ -19,10 +19,9 @@ from ..formats._extent import Extent
 from ..storage._checked import BadCopyError, CheckedFile, pack
 
 _KIND, _VERSION = "index", 1
-_LISTING = 2
-"""Raise it when a format lists other members than before, and see `_outdated.py`."""
-_DECODER = 2
-"""Raise it when `info` says something else of any clip than before, and see `_outdated.py`."""
+_LISTING = 3
+"""Raise it when a shard's members or their metadata would be listed otherwise than before, and say
+in `_outdated.py` which older indexes that makes wrong."""
 _IS_COMPRESSED, _HAS_CRC, _IS_AUDIO = 1, 2, 4
 
 
@@ -139,7 +138,6 @@ def encode_index(origin: Origin, guard_bytes: int, entries: Iterable[IndexedSamp
         "kind": _KIND,
         "version": _VERSION,
         "listing": _LISTING,
-        "decoder": _DECODER,
         "origin": origin._asdict(),
         "samples": len(hashes),
         "members": member_count,
@@ -165,8 +163,8 @@ class ShardIndex:
             self.checksums: int = header["checksums"]
             """How many of the members have a CRC-32."""
             self.guard_bytes: int = header["guard_bytes"]
-            self.is_listed_right: bool = header.get("listing") == _LISTING
-            self.is_measured_right: bool = header.get("decoder") == _DECODER
+            self.is_listed_right: bool = header.get("listing") in (2, _LISTING)
+            self.is_measured_right: bool = header.get("listing") == _LISTING
             """If either is False, `_outdated.py` tells whether that matters for this shard."""
             self._names: list[str] = header["names"]
             numbers = self.origin.size, self.samples, self.members, self.checksums, self.guard_bytes

@@ -1,7 +1,7 @@
 """Whether an index from an earlier release is wrong about its shard.
 
 Without `listing` in its header, it was made without regard to a zip's Unicode Path fields, and
-without a tar's members of unknown type. Without `decoder`, its clips were measured by a decoder
+without a tar's members of unknown type. Before `listing` 3, its clips were measured by a decoder
 that knew fewer formats, and got the lengths of some wrong. Most such indexes are right all the
 same, so they are checked with a few reads, and built again only where there is doubt.
 """
@@ -31,7 +31,7 @@ def is_outdated(index: ShardIndex, ranges: Ranges, is_remote: bool) -> bool:
 
 
 def needs_measuring(member: IndexedMember) -> bool:
-    """For an index without `decoder`. Only FLAC and plain WAV have always been measured alike."""
+    """For an index before `listing` 3. Only FLAC and plain WAV were always measured alike."""
     audio, extension = member.audio, member.field.rpartition(".")[2]
     if audio is None:
         return has_audio_extension(member.field)

@@ -151,7 +151,7 @@ class IndexStore:
         """An empty file records that an older index proved right, so that it is checked once."""
         if index.is_listed_right and index.is_measured_right:
             return True
-        record = Address.of(os.path.join(self.folder, f"{index.file.digest.hex()}.checked2"))
+        record = Address.of(os.path.join(self.folder, f"{index.file.digest.hex()}.checked3"))
         if os.path.exists(record.url):
             return True
         if is_outdated(index, shard.open(version), is_remote=shard.path is None):

@@ -100,11 +100,12 @@ def sorted_samples(
     burst_start = first_header = offset_of(mark[1])
     latest_key, first_fields, next_place, wanted = None, None, mark[0], False
 
-    # Without a buffer, a large member is read straight into its bytes object.
+    # A buffer of one byte is never used. So a large member is read straight into its bytes object,
+    # and it is enough to seek in the file beneath, which is faster.
     with reader.buffering(1) as stream, contextlib.suppress(_UnusualError, OSError, MemoryError):
 
         def read_at(offset: int, count: int) -> bytes:
-            stream.seek(offset)
+            file.seek(offset)
             return stream.read(count)
 
         chunks = scan(read_at, first_header, burst_bytes, names_only=False)
