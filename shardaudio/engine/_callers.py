@@ -27,7 +27,8 @@ def refuse_second_split() -> None:
     """Accelerate takes a rank's share for all the data, and would split it again."""
     if not has_process_group() or dist.get_world_size() == 1:
         return
-    if calling_object("DataLoaderDispatcher", "IterableDatasetShard", package="accelerate"):
+    splitter = calling_object("DataLoaderDispatcher", "IterableDatasetShard", package="accelerate")
+    if splitter is not None:
         raise RankError(
             "This data is split among the ranks, and Accelerate would split it again, which loses "
             "most of it. For Hugging Face's Trainer, write class T(shardaudio.TrainerMixin, "

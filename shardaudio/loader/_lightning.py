@@ -36,7 +36,7 @@ class LightningFit:
             return None
         if has_loaded_state and self._loop.restarting and is_prefetched_by_lightning():
             return None  # This is before Lightning has worked out which epoch it resumes in.
-        return int(self._loop.trainer.current_epoch)
+        return int(self._loop.epoch_progress.current.processed)
 
     def take_unloaded_state(self) -> Any:
         """Lightning loads no loader's state from a checkpoint made at the end of an epoch."""

@@ -150,12 +150,15 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def _deliver(self) -> Iterator[Any]:
         """An epoch begins with the first `next()`: frameworks call `iter()` just to check it."""
-        outer = current_scope()
         is_split = any(has_splitter(each.pipeline, "rank") for each in self._pipelines())
         if self._even or (self._steps and is_split):
             refuse_second_split()
-        if outer is None and (fit := LightningFit.of(self)):
+        if current_scope() is None and (fit := LightningFit.of(self)):
             self._follow_lightning(fit)
+        yield from self._read_epoch()
+
+    def _read_epoch(self) -> Iterator[Any]:
+        outer = current_scope()
         peers = peers_of(self._group, self._lane().world_size, "even=") if self._even else None
         loaded_ranks, self._loaded_ranks = self._loaded_ranks, []
         self._position = start = self._begin(outer, peers)
@@ -168,7 +171,7 @@ class WebLoader(DataPipeline, FluidInterface):
         # A state saved after an epoch's last batch may not know that it was the last.
         was_at_end = is_empty and (start.is_over or start.step > 0)
         if was_at_end and not start.is_chosen and not self._has_more(loaded_ranks):
-            yield from self._deliver()
+            yield from self._read_epoch()
 
     def _follow_lightning(self, fit: LightningFit) -> None:
         """Read Lightning's epoch, unless the program calls `set_epoch` itself."""

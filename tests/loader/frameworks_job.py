@@ -62,7 +62,7 @@ def accelerate_prepare():
 
     def under_prepare(dataset):
         config = DataLoaderConfiguration(dispatch_batches=False)
-        loader = DataLoader(dataset.map(lambda _: {"n": 0}), batch_size=2)
+        loader = DataLoader(dataset.map(lambda _: {"n": 0}), batch_size=1)
         return len(list(Accelerator(cpu=True, dataloader_config=config).prepare(loader)))
 
     return {
