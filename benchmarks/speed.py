@@ -72,7 +72,7 @@ def main(folder: Path) -> int:
     import soundfile
     from _speed import chart, corpora, measure, rows, tables
 
-    from shardaudio.audio._backend import exact_backend
+    from shardaudio.audio._backend import backend
 
     arguments = parse_arguments(list(rows.ROWS))
     for header in map(soundfile.info, arguments.speech):
@@ -85,7 +85,7 @@ def main(folder: Path) -> int:
         results = measure.measure(row.contenders, min(arguments.rounds, row.most_rounds))
         outcomes.append(tables.Outcome(row, results))
     sections = {
-        "run": describe_run(len(arguments.speech), sum(made.flac.seconds), exact_backend()),
+        "run": describe_run(len(arguments.speech), sum(made.flac.seconds), backend()),
         "details": tables.details(outcomes),
         "summary": tables.summary(outcomes),
     }

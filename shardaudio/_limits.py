@@ -24,6 +24,8 @@ _LIMITS: dict[str, Limit] = {}
 
 
 class Limit:
+    """One bound. Its variable, if that is set, comes before `default`."""
+
     def __init__(self, name: str, default: int) -> None:
         self.name = name
         self.variable = f"SHARDAUDIO_MAX_{name.upper()}"
@@ -56,7 +58,14 @@ URLS = Limit("urls", 10_000_000)
 
 
 def limits(**values: int) -> dict[str, int]:
-    """Change the named limits, here and in processes started later. Returns all as they were."""
+    """Change limits on what input may cost, here and in processes started later.
+
+    Args:
+        **values: New values by name, such as `channels=512`. docs/formats.md lists the names.
+
+    Returns:
+        All limits as they were before, so that `limits(**before)` restores them.
+    """
     before = {name: limit.value for name, limit in _LIMITS.items()}
     for name, value in values.items():
         if name not in _LIMITS:

@@ -33,11 +33,17 @@ def info(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> AudioMetaData:
-    """Describe a path, URL, bytes or binary stream. `num_frames` is the length that `load` gives.
+    """Read a clip's format and length, without decoding it where its format allows.
 
-    A seekable stream is read from byte 0 and left where it was. A one-way stream is read once,
-    and its bytes are kept for later calls while the stream object lives. `storage_options` go to
-    fsspec; of a remote file, only the parts that are needed are fetched.
+    Args:
+        source: A path, a URL, bytes or a binary stream. Of a remote file, only the parts that are
+            needed are fetched. A seekable stream is read from byte 0 and left where it was. A
+            one-way stream is read once, and its bytes are kept while the stream object lives.
+        format: A hint such as "mp3". It matters only where the content does not decide.
+        storage_options: For fsspec.
+
+    Returns:
+        The metadata. Its `num_frames` is the length that `load` gives.
     """
     name = name_of(source)
     try:
@@ -62,10 +68,21 @@ def load(
     mono: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> tuple[torch.Tensor, int]:
-    """Decode audio to (float32 [channels, frames], rate). Sources are treated as by `info`.
+    """Decode a clip, or a part of it.
 
-    `frame_offset` and `num_frames` count the file's own frames and act like a slice; mixing down
-    and resampling come after. With `normalize=False`, integer WAV keeps its stored values.
+    Args:
+        source: A path, a URL, bytes or a binary stream, as for `info`.
+        frame_offset: The first frame, counted at the file's own rate.
+        num_frames: How many of the file's frames to decode at most, or -1 for all the rest.
+        normalize: With False, integer WAV keeps its stored values and type.
+        channels_first: With False, the tensor is [frames, channels].
+        format: A hint such as "mp3". It matters only where the content does not decide.
+        sample_rate: Resample the decoded frames to this rate.
+        mono: Average the channels.
+        storage_options: For fsspec.
+
+    Returns:
+        (float32 [channels, frames], sample rate).
     """
     import torch
 

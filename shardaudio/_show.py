@@ -19,7 +19,7 @@ from .audio._encode import encode_audio, nearest_rate
 from .audio._probe import has_audio_extension, looks_like_audio, open_clip
 from .audio._render import Rendering
 from .decoding._clips import is_decoded, open_field
-from .decoding._segments import Segment, raw_members
+from .decoding._lazy import LazyAudio, raw_members
 from .errors import SampleError, ShardAudioError
 from .formats._text import decode_text, parse_json
 from .storage._redact import redact
@@ -111,7 +111,7 @@ def _describe(name: str, value: Any, max_seconds: float | None) -> tuple[str, st
         is_encoded = isinstance(value, bytes) and (
             has_audio_extension(name.removesuffix(".gz")) or looks_like_audio(value)
         )
-        if is_encoded or is_decoded(value) or isinstance(value, Segment):
+        if is_encoded or is_decoded(value) or isinstance(value, LazyAudio):
             return _describe_clip(open_field({name: value}, name), max_seconds)
     except ShardAudioError as error:
         cause = error.__cause__ if isinstance(error.__cause__, ShardAudioError) else error

@@ -77,7 +77,7 @@ def test_the_sdist_gives_an_abi3_wheel_with_the_kernel(source, call, tmp_path):
         python = {name for name in files if name.startswith("shardaudio/") and ".py" in name}
         assert python | {"shardaudio/py.typed"} <= set(archive.namelist())
     install(call, wheel)
-    best = available_backends()[0].replace("avx512", "avx2")
+    best = available_backends()[0]
     assert f"back end: {best}" in main_job(call)
 
 

@@ -8,7 +8,7 @@ import torch
 import webdataset
 
 import shardaudio as sa
-from shardaudio.audio._backend import available_backends, exact_backend
+from shardaudio.audio._backend import available_backends, backend
 
 from . import checks, decoders, pipelines
 from .corpora import RATE, SHARDS, SHUFFLE_BUFFER, Corpora, Corpus
@@ -36,7 +36,7 @@ class Row:
 def _on_each_path(work: Work, check: checks.Check) -> list[Contender]:
     """On the back end in use, and on the kernel's slower instruction sets."""
     names = available_backends()
-    slower = names[names.index(exact_backend()) + 1 : -1]
+    slower = names[names.index(backend()) + 1 : -1]
     others = [Contender(f"{OURS}, {name}", work, check, name) for name in slower]
     return [Contender(OURS, work, check), *others]
 

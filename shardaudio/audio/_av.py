@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._importing import importing
 from ..errors import AudioError
 from ._clip import (
     AudioMetaData,
@@ -21,7 +22,6 @@ from ._clip import (
     no_sound,
     truncated,
 )
-from ._importing import importing
 from ._opus import packet_samples
 
 if TYPE_CHECKING:

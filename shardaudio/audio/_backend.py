@@ -31,17 +31,11 @@ def _default_backend() -> str:
 
 
 def backend() -> str:
-    """The FLAC decoder in use: "avx2" or "portable" (the C extension), or "soundfile".
+    """Name the FLAC decoder in use: the fastest here, unless SHARDAUDIO_BACKEND names another.
 
-    It is the fastest that this machine has, unless SHARDAUDIO_BACKEND names another. While that is
-    unset, "avx2" also takes in AVX-512 where the processor has it.
+    Returns:
+        "avx512", "avx2" or "portable" for the C extension, or "soundfile" for libsndfile.
     """
-    name = exact_backend()
-    return os.environ.get("SHARDAUDIO_BACKEND") or ("avx2" if name == "avx512" else name)
-
-
-def exact_backend() -> str:
-    """It may also be "avx512", which is not among the names that programs were promised."""
     name = os.environ.get("SHARDAUDIO_BACKEND")
     if not name:
         return _default_backend()

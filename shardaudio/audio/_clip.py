@@ -18,7 +18,15 @@ Samples = NDArray[np.float32]
 
 @dataclass(slots=True)
 class AudioMetaData:
-    """What `info` returns. `bits_per_sample` is 0 for lossy formats."""
+    """A clip's format and length, as `info` returns them.
+
+    Args:
+        sample_rate: Frames per second.
+        num_frames: The length, in samples of one channel.
+        num_channels: 1 for mono, 2 for stereo, and so on.
+        bits_per_sample: The stored depth. It is 0 for lossy formats.
+        encoding: The codec, such as "PCM_S", "PCM_F", "FLAC", "MP3" or "OPUS".
+    """
 
     sample_rate: int
     num_frames: int
@@ -31,7 +39,10 @@ class AudioMetaData:
 
 
 class Clip(ABC):
-    """`meta.num_frames` is safe to allocate for: it never rests on a header's claim alone."""
+    """Each format has a subclass, and so has each lazy transform (_transforms.py).
+
+    `meta.num_frames` is safe to allocate for: it never rests on a header's claim alone.
+    """
 
     meta: AudioMetaData
 
@@ -48,14 +59,16 @@ class Clip(ABC):
         return None
 
     def check_length(self) -> None:  # noqa: B027
-        """Hold the header's length against the file's end, where only decoding would do so."""
+        """Raise if the file's end contradicts its header, without decoding the rest."""
 
     def shrink(self) -> None:  # noqa: B027
         """Let go of samples that can be decoded again, because the clip will wait in a buffer."""
 
 
 class DecodedClip(Clip):
-    def __init__(self, samples: Samples, rate: int) -> None:
+    """Floats that are already in memory, shaped [channels, frames]."""
+
+    def __init__(self, samples: NDArray[Any], rate: int) -> None:
         self._samples = samples
         self.meta = AudioMetaData(rate, samples.shape[1], samples.shape[0], 32, "PCM_F")
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._importing import importing
 from ..errors import AudioError
-from ._clip import DecodedClip
-from ._importing import importing
+from ._clip import Clip, DecodedClip
 from ._ogg_pages import VORBIS_POSITIONS, read_pages
 from ._render import Rendering
 
 
-class _Format(NamedTuple):
+class _OutputFormat(NamedTuple):
     channels: int
     depths: tuple[int, ...] = ()
     """Of a lossless format. 32 means floats, or integers if those were given."""
@@ -29,11 +29,11 @@ class _Format(NamedTuple):
 
 _MP3_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 FORMATS = {
-    "flac": _Format(8, (16, 24)),
-    "wav": _Format(1024, (16, 24, 32)),
-    "mp3": _Format(2, rates=_MP3_RATES, sndfile=("MP3", "MPEG_LAYER_III")),
-    "opus": _Format(255, rates=(8000, 12000, 16000, 24000, 48000), sndfile=("OGG", "OPUS")),
-    "ogg": _Format(255, sndfile=("OGG", "VORBIS")),
+    "flac": _OutputFormat(8, (16, 24)),
+    "wav": _OutputFormat(1024, (16, 24, 32)),
+    "mp3": _OutputFormat(2, rates=_MP3_RATES, sndfile=("MP3", "MPEG_LAYER_III")),
+    "opus": _OutputFormat(255, rates=(8000, 12000, 16000, 24000, 48000), sndfile=("OGG", "OPUS")),
+    "ogg": _OutputFormat(255, sndfile=("OGG", "VORBIS")),
 }
 _FULL_SCALE = {"uint8": 1 << 7, "int8": 1 << 7, "int16": 1 << 15, "int32": 1 << 31}
 # Resampling or coding heavily clipped speech overshoots to a peak of 2.46, with 1.2% of its energy
@@ -80,6 +80,19 @@ def encode_audio(samples: NDArray[Any], rate: int, format: str, bits: int | None
     integers = np.rint(values.T * scale).clip(-scale, scale - 1).astype("<i4", order="C")
     data = _wav(integers, rate, bits) if format == "wav" else _flac(integers, rate, bits)
     return Encoded(data, rate, int(np.count_nonzero(np.abs(values) > 1)))
+
+
+def encode_clip(clip: Clip) -> bytes:
+    """A file of exactly the clip's samples: FLAC if it came from FLAC and fits, and else WAV."""
+    meta, as_stored = clip.meta, Rendering()
+    window = as_stored.crop(meta, 0)
+    samples = clip.read_integers(0, meta.num_frames)
+    if samples is None:
+        samples = as_stored.render(clip, window)
+    # FLAC's common subset, which alone libsndfile writes, lacks some depths and rates.
+    is_common_rate = meta.sample_rate < 1 << 16 or meta.sample_rate in range(0, 655_351, 10)
+    is_flac = meta.encoding == "FLAC" and is_common_rate and _is_exact(samples, 24)
+    return encode_audio(samples, meta.sample_rate, "flac" if is_flac else "wav").data
 
 
 def pcm_bytes(integers: NDArray[Any], bits: int) -> bytes:
@@ -166,12 +179,10 @@ def _encode_lossy(values: NDArray[np.float32], rate: int, format: str) -> Encode
     if not values.size:
         raise AudioError(f"it has no frames, which {format} cannot hold. Write it as flac or wav.")
     _check_level(values)
-    clip, rendering = DecodedClip(values, rate), Rendering(nearest_rate(format, rate))
-    if rendering.rate(clip.meta) != rate:
-        values, rate = (
-            rendering.render(clip, rendering.crop(clip.meta, 0)),
-            rendering.rate(clip.meta),
-        )
+    if (codec_rate := nearest_rate(format, rate)) != rate:
+        clip, rendering = DecodedClip(values, rate), Rendering(codec_rate)
+        values = rendering.render(clip, rendering.crop(clip.meta, 0))
+        rate = codec_rate
     if FORMATS[format].sndfile[0] == "OGG" and len(values) in VORBIS_POSITIONS:
         values = values[np.argsort(VORBIS_POSITIONS[len(values)])]
     frames = np.ascontiguousarray(values.T)

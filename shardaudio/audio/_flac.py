@@ -13,15 +13,16 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from .._importing import importing
 from .._limits import TRUSTED_SAMPLES_PER_BYTE
 from ..errors import AudioError
 from . import _flac_native
-from ._backend import exact_backend
+from ._backend import backend
 from ._clip import AudioMetaData, Clip, check_decoded, damaged, truncated
 from ._flac_format import (
     MAX_HEADER_BYTES,
     STREAM_START,
-    Format,
+    FlacFormat,
     Frame,
     StreamInfo,
     crc16_holds,
@@ -29,8 +30,7 @@ from ._flac_format import (
     parse_first_header,
     read_metadata,
 )
-from ._flac_native import Job, Progress
-from ._importing import importing
+from ._flac_native import FlacJob, FlacResult
 from ._source import MemorySource, Source
 from ._tags import end_before_tags
 
@@ -47,11 +47,11 @@ def _is_from_ffmpeg(source: Source, offset: int, info: StreamInfo) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _with_step(format: Format, step: int) -> Format:
+def _with_step(format: FlacFormat, step: int) -> FlacFormat:
     return format._replace(step=min(step, 65535))
 
 
-def _decode_frames(name: str, job: Job, is_last_window: bool, may_skip: bool) -> Progress:
+def _decode_frames(name: str, job: FlacJob, is_last_window: bool, may_skip: bool) -> FlacResult:
     if name != "soundfile":
         return _flac_native.decode_frames(name, job, is_last_window, may_skip)
     with importing:
@@ -65,8 +65,9 @@ def read_together(reads: Sequence[tuple[Clip, int, NDArray[Any]]]) -> list[int]:
 
     Returns the indices of those left to do: all but sound FLAC in memory.
     """
-    name, left, clips = exact_backend(), [], []
-    jobs: list[Job] = []
+    name = backend()
+    left, clips = [], []
+    jobs: list[FlacJob] = []
     for index, (clip, start, out) in enumerate(reads):
         if type(clip) is FlacClip and clip._is_in_memory and out.size and name != "soundfile":
             first = clip._first.sample + start
@@ -77,9 +78,8 @@ def read_together(reads: Sequence[tuple[Clip, int, NDArray[Any]]]) -> list[int]:
         else:
             left.append(index)
     results = _flac_native.decode_together(name, jobs) if jobs else ()
-    for (index, clip, offset, stop), (consumed, sample, problem) in zip(
-        clips, results, strict=True
-    ):
+    for (index, clip, offset, stop), result in zip(clips, results, strict=True):
+        consumed, sample, problem = result
         if problem or sample < stop or clip._has_excess(offset + consumed, sample):
             left.append(index)
     return left
@@ -112,12 +112,13 @@ class FlacClip(Clip):
             raise damaged("FLAC", "is damaged: its frames are out of order")
         if self.meta.num_frames * channels > trusted:
             check_decoded(self.meta.num_frames * channels)
-            self._decode(
-                exact_backend(), self._first, self._first.sample, self.meta.num_frames, None
-            )
+            self._decode(backend(), self._first, self._first.sample, self.meta.num_frames, None)
 
     def _measure(self, guess: int) -> None:
-        """Fewer frames than were guessed may be a cut, unless the encoder itself closed them."""
+        """Take the length from the last frame, where the header's is only a guess.
+
+        Fewer frames than were guessed may be a cut, unless the encoder itself closed the stream.
+        """
         last = self._last_frame()
         held = last.end_sample - self._first.sample
         has_closing_block = last.end_sample - last.sample < self._format.step
@@ -135,7 +136,7 @@ class FlacClip(Clip):
         first, count = self._first.sample + start, out.shape[1]
         if not count:
             return self.check_length()
-        name = exact_backend()
+        name = backend()
         if first >= self._first.end_sample:
             # A walk stops at earlier damage, and any seek may meet audio that looks like a header.
             for walks in (True, False) if self._is_in_memory and name != "soundfile" else (False,):

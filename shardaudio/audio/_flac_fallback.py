@@ -15,15 +15,15 @@ import soundfile
 from numpy.typing import NDArray
 
 from ..errors import AudioError
-from ._flac_format import STREAM_START, Format, Frame, crc16_holds, find_frames
-from ._flac_native import Job, Progress
+from ._flac_format import STREAM_START, FlacFormat, Frame, crc16_holds, find_frames
+from ._flac_native import FlacJob, FlacResult
 from ._sndfile import read_blocks
 from ._sndfile_io import open_in_memory
 
 _PROBLEM = "is truncated, is damaged or changes its format, by libsndfile's account, in the frames"
 
 
-def decode_frames(job: Job, is_last_window: bool) -> Progress:
+def decode_frames(job: FlacJob, is_last_window: bool) -> FlacResult:
     view, format, sample, first, count, out = job
     window, wanted = bytes(view), range(first, first + count)
     if format.depth not in (8, 16, 24):
@@ -49,7 +49,7 @@ def decode_frames(job: Job, is_last_window: bool) -> Progress:
 
 
 def _whole_frames(
-    window: bytes, is_last_window: bool, format: Format, sample: int, stop: int
+    window: bytes, is_last_window: bool, format: FlacFormat, sample: int, stop: int
 ) -> tuple[list[Frame], int]:
     """The run of frames that opens the window, up to sample `stop`, and the byte where it ends."""
     frames: list[Frame] = []
@@ -69,7 +69,7 @@ def _whole_frames(
     return frames, next_stream.start() if next_stream else len(window)
 
 
-def _stream_header(format: Format, frames: list[Frame]) -> bytes:
+def _stream_header(format: FlacFormat, frames: list[Frame]) -> bytes:
     # Unequal block sizes tell libFLAC that frames are numbered by sample.
     sizes = (16, 65535) if format.step == 1 else (format.step, format.step)
     fields = format.sample_rate << 44 | format.channels - 1 << 41 | format.depth - 1 << 36

@@ -25,7 +25,7 @@ _RATES = (0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 480
 _DEPTHS = (0, 8, 12, -1, 16, 20, 24, 32)
 
 
-class Format(NamedTuple):
+class FlacFormat(NamedTuple):
     sample_rate: int
     channels: int
     depth: int
@@ -34,7 +34,7 @@ class Format(NamedTuple):
 
 
 class StreamInfo(NamedTuple):
-    format: Format
+    format: FlacFormat
     min_block_size: int
     max_block_size: int
     total: int
@@ -74,8 +74,8 @@ def read_metadata(source: Source, offset: int) -> StreamInfo:
 
 
 @functools.lru_cache(maxsize=64)
-def _parse_format(fields: int) -> Format | None:
-    format = Format(fields >> 8, (fields >> 5 & 7) + 1, (fields & 31) + 1, 1)
+def _parse_format(fields: int) -> FlacFormat | None:
+    format = FlacFormat(fields >> 8, (fields >> 5 & 7) + 1, (fields & 31) + 1, 1)
     return format if format.sample_rate and format.depth >= 4 else None
 
 
@@ -101,7 +101,7 @@ def crc16_holds(frame: bytes) -> bool:
     return value == 0
 
 
-def parse_frame_header(data: bytes, offset: int, format: Format) -> Frame | None:
+def parse_frame_header(data: bytes, offset: int, format: FlacFormat) -> Frame | None:
     """The frame that starts at `offset`, if a sound header stands there."""
     head = data[offset : offset + MAX_HEADER_BYTES]
     if len(head) < 6 or head[0] != 0xFF or head[1] >> 1 != 0x7C:
@@ -139,12 +139,12 @@ def parse_frame_header(data: bytes, offset: int, format: Format) -> Frame | None
 _parse_usual_header = functools.lru_cache(maxsize=64)(parse_frame_header)
 
 
-def parse_first_header(head: bytes, format: Format) -> Frame | None:
+def parse_first_header(head: bytes, format: FlacFormat) -> Frame | None:
     """The files of a corpus mostly open with the same six bytes, so those are parsed once."""
     return _parse_usual_header(head[:6], 0, format) or parse_frame_header(head, 0, format)
 
 
-def find_frames(data: bytes, sync: bytes, format: Format) -> Iterator[Frame]:
+def find_frames(data: bytes, sync: bytes, format: FlacFormat) -> Iterator[Frame]:
     """Everything in `data` that looks like a frame header. Rarely, audio does so by chance."""
     offset = -1
     while (offset := data.find(sync, offset + 1)) >= 0:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from ._flac_format import Format
+from ._flac_format import FlacFormat
 
 with contextlib.suppress(ImportError):  # absent from installations without a compiler
     from . import _kernel
@@ -29,19 +29,21 @@ _PROBLEMS = (
 _TRUNCATED = 1
 
 
-Job: TypeAlias = tuple[bytes | memoryview, Format, int, int, int, NDArray[Any] | None]
+FlacJob: TypeAlias = tuple[bytes | memoryview, FlacFormat, int, int, int, NDArray[Any] | None]
 """A window of a file, its format and its first sample; the first sample wanted, their count, and
 where they go."""
-Progress: TypeAlias = tuple[int, int, str | None]
+FlacResult: TypeAlias = tuple[int, int, str | None]
 """The bytes consumed, the next sample, and what stopped the decoder."""
 
 
-def decode_frames(instruction_set: str, job: Job, is_last_window: bool, may_skip: bool) -> Progress:
+def decode_frames(
+    instruction_set: str, job: FlacJob, is_last_window: bool, may_skip: bool
+) -> FlacResult:
     ((status, consumed, sample),) = _kernel.decode(instruction_set, [job], may_skip)
     needs_more = status == _TRUNCATED and not is_last_window
     return consumed, sample, None if needs_more else _PROBLEMS[status]
 
 
-def decode_together(instruction_set: str, jobs: list[Job]) -> list[Progress]:
+def decode_together(instruction_set: str, jobs: list[FlacJob]) -> list[FlacResult]:
     results = _kernel.decode(instruction_set, jobs, True)
     return [(consumed, sample, _PROBLEMS[status]) for status, consumed, sample in results]

@@ -2,12 +2,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ._flac_native import Job
+from ._flac_native import FlacJob
 
 def instruction_sets() -> tuple[str, ...]:
     """The paths that this processor can run, fastest first."""
 
-def decode(instruction_set: str, jobs: list[Job], may_skip: bool, /) -> list[tuple[int, int, int]]:
+def decode(
+    instruction_set: str, jobs: list[FlacJob], may_skip: bool, /
+) -> list[tuple[int, int, int]]:
     """Decode FLAC frames. Gives each job's (status, bytes consumed, number of the next sample).
 
     A job is (data, format, sample, first, count, out). `data` starts with the frame of sample

@@ -34,19 +34,19 @@ _LEAST_FREE_BYTES, _MOST_FREE_BYTES = 24, 5760  # 8 kbit/s at 24 kHz, and 640 at
 _SYNC = re.compile(rb"\xff(?=[\xe0-\xff][\x00-\xef])")
 
 
-class _Format(NamedTuple):
+class _Mp3Format(NamedTuple):
     sample_rate: int
     samples: int
     is_mono: bool
 
 
-class _Header(NamedTuple):
+class _Mp3Header(NamedTuple):
     size: int
-    format: _Format
+    format: _Mp3Format
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse_header(head: bytes, free_bytes: int) -> _Header | None:
+def _parse_header(head: bytes, free_bytes: int) -> _Mp3Header | None:
     """A header in free format states no bit rate. Its frame has `free_bytes`, before padding."""
     if len(head) < 4 or head[0] != 0xFF or head[1] < 0xE0:
         return None
@@ -61,7 +61,7 @@ def _parse_header(head: bytes, free_bytes: int) -> _Header | None:
     slot = 4 if layer == 1 else 1
     slots = samples * _KILOBITS[version == 3, layer][bit_rate_code] * 125 // slot // rate
     size = (slots * slot or free_bytes) + padding * slot
-    return _Header(size, _Format(rate, samples, head[3] >> 6 == 3))
+    return _Mp3Header(size, _Mp3Format(rate, samples, head[3] >> 6 == 3))
 
 
 def _measure_free_frames(data: bytes, start: int) -> int:
@@ -142,7 +142,7 @@ def open_mp3(data: bytes, start: int, may_skip: bool) -> Clip | None:
 
 
 def _collect_frames(
-    data: bytes, offset: int, format: _Format, free_bytes: int
+    data: bytes, offset: int, format: _Mp3Format, free_bytes: int
 ) -> tuple[bytes, int, int]:
     """The frames without tags, their count, and the size of the largest."""
     source = MemorySource(data)
@@ -173,21 +173,21 @@ def _collect_frames(
         return b"".join(runs), count, max(sizes.values())
 
 
-def _needs_earlier_frames(audio: bytes, header: _Header) -> bool:
+def _needs_earlier_frames(audio: bytes, header: _Mp3Header) -> bool:
     """A layer III frame may start its data in the frames before it. A file's first cannot."""
     is_layer_3, at = audio[1] >> 1 & 3 == 1, 4 if audio[1] & 1 else 6
     width = 9 if header.format.sample_rate >= 32000 else 8
     return is_layer_3 and int.from_bytes(audio[at : at + 2], "big") >> 16 - width > 0
 
 
-def _xing_offset(format: _Format) -> int:
+def _xing_offset(format: _Mp3Format) -> int:
     """It follows the frame's header and side information."""
     if format.sample_rate >= 32000:
         return 4 + (17 if format.is_mono else 32)
     return 4 + (9 if format.is_mono else 17)
 
 
-def _read_lame_tag(audio: bytes, header: _Header, count: int) -> AudioMetaData | None:
+def _read_lame_tag(audio: bytes, header: _Mp3Header, count: int) -> AudioMetaData | None:
     """Only of the form that LAME and FFmpeg write. libsndfile interprets any other."""
     at, (rate, samples, is_mono) = _xing_offset(header.format), header.format
     tag = at + 120  # after all four of Xing's fields
@@ -201,7 +201,7 @@ def _read_lame_tag(audio: bytes, header: _Header, count: int) -> AudioMetaData |
     return AudioMetaData(rate, frames, 1 if is_mono else 2, 0, "MP3")
 
 
-def _read_xing(audio: bytes, header: _Header) -> tuple[int, int] | None:
+def _read_xing(audio: bytes, header: _Mp3Header) -> tuple[int, int] | None:
     """The frames and bytes that a Xing or Info frame states, with 0 for one that it omits."""
     at = _xing_offset(header.format)
     if audio[at : at + 4] not in (b"Xing", b"Info") or at + 16 > header.size:
@@ -212,7 +212,7 @@ def _read_xing(audio: bytes, header: _Header) -> tuple[int, int] | None:
     return (first, second if flags & 2 else 0) if flags & 1 else (0, 0)
 
 
-def _read_vbri(audio: bytes, header: _Header) -> tuple[int, int] | None:
+def _read_vbri(audio: bytes, header: _Mp3Header) -> tuple[int, int] | None:
     """The same from the frame that Fraunhofer's encoders write."""
     at = _VBRI_OFFSET
     if not audio.startswith(b"VBRI", at) or at + 18 > header.size:

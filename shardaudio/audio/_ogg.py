@@ -11,7 +11,7 @@ from ._av import AvClip
 from ._clip import Clip, Samples, damaged, no_sound
 from ._ogg_pages import VORBIS_POSITIONS, Page, read_links
 from ._opus import count_from_zero
-from ._sndfile import RefusedError, SndfileClip
+from ._sndfile import SndfileClip, SndfileRefusedError
 
 _OPUS, _VORBIS = b"OpusHead", b"\x01vorbis"
 _AUDIO_HEADERS = (_OPUS, _VORBIS, b"\x7fFLAC", b"fLaC", b"Speex   ")
@@ -37,7 +37,7 @@ def _open_stream(pages: list[Page]) -> Clip:
     if is_opus:
         pages = count_from_zero(pages)
     if is_opus or (header.startswith(_VORBIS) and _has_exact_positions(pages)):
-        with contextlib.suppress(RefusedError):
+        with contextlib.suppress(SndfileRefusedError):
             clip = SndfileClip(_join(pages if is_opus else _start_above_zero(pages)))
             if not is_opus or header[18] == 1:  # Opus's other mappings name no loudspeakers.
                 clip.channel_order = VORBIS_POSITIONS.get(clip.meta.num_channels)

@@ -5,13 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from .._importing import importing
 from ..errors import AudioError
-from ._av import AvClip
-from ._clip import Clip, check_format, damaged, truncated
-from ._containers import ADTS, HEAD_BYTES, find_container, is_sound_alone
+from ._clip import Clip, check_format, truncated
 from ._flac import FlacClip
-from ._flac_format import Format, parse_frame_header
-from ._importing import importing
 from ._source import Source, Tail
 from ._tags import skip_id3v2
 from ._wav import WAV_MAGICS, open_wav
@@ -33,7 +30,7 @@ _OTHER_STARTS = re.compile(
 
 
 def has_audio_extension(name: str) -> bool:
-    """Those of videos count, for their sound."""
+    """A video's extension counts too, since its sound can be decoded."""
     return name.rpartition(".")[2].lower() in _EXTENSIONS
 
 
@@ -48,8 +45,13 @@ def clip_names(names: Iterable[str]) -> list[str]:
 
 
 def is_video(name: str, data: bytes) -> bool:
-    """Beside other audio, such a member is no clip of its sample."""
-    return has_video_extension(name) and not is_sound_alone(data)
+    """Whether a member holds pictures. Beside other audio, it is no clip of its sample."""
+    if not has_video_extension(name):
+        return False
+    with importing:
+        from ._containers import is_sound_alone
+
+    return not is_sound_alone(data)
 
 
 def looks_like_audio(data: bytes) -> bool:
@@ -60,7 +62,10 @@ def looks_like_audio(data: bytes) -> bool:
 
 
 def open_clip(source: Source, hint: str | None = None) -> Clip:
-    """`hint`, a format's name or a file's, matters only where the content does not decide."""
+    """Read a file's headers, and tell its format by its content.
+
+    `hint` is a format's name or a file's. It matters only where the content does not decide.
+    """
     clip = _open(source, hint)
     check_format(clip.meta.sample_rate, clip.meta.num_channels)
     return clip
@@ -79,38 +84,12 @@ def _open(source: Source, hint: str | None) -> Clip:
         raise truncated("audio", "it ends within or right after its ID3 tag")
     if source.read(start, 4) == b"fLaC":
         return FlacClip(source, start)
-    if start and (
-        (head := source.read(start, HEAD_BYTES)).startswith(_MAGICS) or find_container(head)
-    ):
-        return _open(Tail(source, start), hint)
-    return _open_whole(source.read(0, source.size), start, (hint or "").lower())
-
-
-def _open_whole(data: bytes, start: int, hint: str) -> Clip:
-    """The formats whose framing is checked from end to end. Importing libsndfile takes a while."""
     with importing:
-        from . import _mp3, _ogg, _sndfile, _sphere
+        from ._containers import HEAD_BYTES, find_container
+        from ._other_formats import open_other_format
 
-    if data.startswith(b"OggS"):
-        return _ogg.open_ogg(data)
-    if data.startswith(b"NIST_1A"):
-        return _sphere.open_sphere(data)
-    if container := find_container(data):
-        try:
-            return container.open(data)
-        except AudioError:  # FLAC's frames share a sync code with those of AAC.
-            if container is ADTS and parse_frame_header(data, 0, Format(0, 0, 0, 1)):
-                raise damaged("FLAC", "has no header: it starts at a frame") from None
-            raise
-    if clip := _mp3.open_mp3(data, start, may_skip=start > 0):
-        return clip
-    try:
-        return _sndfile.SndfileClip(data)
-    except _sndfile.RefusedError:
-        if container := find_container(data, shared=True):
-            return container.open(data)
-        if clip := _mp3.open_mp3(data, start, may_skip=hint.endswith("mp3") or data[0] == 0):
-            return clip
-    if len(data) < 32:
-        raise truncated("audio", f"its {len(data)} bytes hold no whole header")
-    return AvClip(data)
+    if start:
+        head = source.read(start, HEAD_BYTES)
+        if head.startswith(_MAGICS) or find_container(head):
+            return _open(Tail(source, start), hint)
+    return open_other_format(source.read(0, source.size), start, (hint or "").lower())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,21 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._arguments import check_count, check_seconds
+from .._importing import importing
 from .._limits import UPSAMPLING
 from ..errors import AudioError
 from ._clip import AudioMetaData, Clip, Samples, check_decoded
 from ._flac import read_together
-from ._importing import importing
-
-# glibc gives freed blocks back to the system, so that the next clip pays a page fault for every
-# 4 KB, until it has once seen a larger block freed. This one is never touched.
-np.empty(8 << 20, np.uint8)
 
 _LONGEST_TAIL_SECONDS = 5
 
 
 @dataclass(slots=True)
-class Window:
+class FrameWindow:
     """`count` of a clip's frames from `start`, which give `length` frames of output."""
 
     start: int
@@ -31,7 +28,18 @@ class Window:
     length: int
 
 
+@functools.cache
+def _free_a_large_block() -> None:
+    """Until glibc has seen a large block freed, it returns each clip's memory to the system.
+
+    The next clip then pays a page fault for every 4 kB, which makes resampling 1.5 times as slow.
+    So the first decode frees one such block. Its pages are never touched.
+    """
+    np.empty(8 << 20, np.uint8)
+
+
 def _allocate(channels: int, frames: int) -> Samples:
+    _free_a_large_block()
     try:
         return np.empty((channels, frames), np.float32)
     except MemoryError:
@@ -56,6 +64,8 @@ def _check_reach(stems: Sequence[AudioMetaData], crop_seconds: float) -> None:
 
 @dataclass(frozen=True)
 class Rendering:
+    """How clips are to be delivered. The defaults leave a clip as it is stored."""
+
     sample_rate: int | None = None
     mono: bool = False
     crop_seconds: float | None = None
@@ -70,15 +80,15 @@ class Rendering:
     def channels(self, meta: AudioMetaData) -> int:
         return 1 if self.mono else meta.num_channels
 
-    def window(self, meta: AudioMetaData, start: int, count: int) -> Window:
-        """The resampled length rounds up, as torchaudio's does."""
+    def window(self, meta: AudioMetaData, start: int, count: int) -> FrameWindow:
+        """`count` frames from `start`. The resampled length rounds up, as torchaudio's does."""
         length = self._length(meta, count) if self.sample_rate else count
-        return self._checked(meta, Window(start, count, length))
+        return self._checked(meta, FrameWindow(start, count, length))
 
     def _length(self, meta: AudioMetaData, count: int) -> int:
         return -(-count * self.rate(meta) // meta.sample_rate)
 
-    def _checked(self, meta: AudioMetaData, window: Window) -> Window:
+    def _checked(self, meta: AudioMetaData, window: FrameWindow) -> FrameWindow:
         if window.length > window.count:
             claim = f"its rate of {meta.sample_rate} Hz would be resampled up by a factor of {{}}"
             UPSAMPLING.check(self._length(meta, 1), claim, AudioError)
@@ -86,7 +96,9 @@ class Rendering:
         check_decoded(window.count * meta.num_channels)
         return window
 
-    def crop(self, meta: AudioMetaData, draw: float, stems: Sequence[AudioMetaData] = ()) -> Window:
+    def crop(
+        self, meta: AudioMetaData, draw: float, stems: Sequence[AudioMetaData] = ()
+    ) -> FrameWindow:
         """The whole clip, or the part of a longer one that `draw`, in [0, 1), selects.
 
         `stems` are all the clips of its sample. With one `draw`, each gets the same start time.
@@ -94,7 +106,7 @@ class Rendering:
         if self.crop_seconds is None:
             if self.sample_rate in (None, meta.sample_rate):
                 check_decoded(meta.num_frames * meta.num_channels)
-                return Window(0, meta.num_frames, meta.num_frames)
+                return FrameWindow(0, meta.num_frames, meta.num_frames)
             return self.window(meta, 0, meta.num_frames)
         rate = self.rate(meta)
         length = max(round(self.crop_seconds * rate), 1)
@@ -106,7 +118,7 @@ class Rendering:
             start = self._shared_start(meta, draw, stems)
         else:
             start = int(draw * (meta.num_frames - count + 1))
-        return self._checked(meta, Window(start, count, length))
+        return self._checked(meta, FrameWindow(start, count, length))
 
     def _shared_start(
         self, meta: AudioMetaData, draw: float, stems: Sequence[AudioMetaData]
@@ -122,14 +134,19 @@ class Rendering:
         )
         return int(draw * (last + 1)) * meta.sample_rate // per_second
 
-    def render(self, clip: Clip, window: Window) -> Samples:
+    def render(self, clip: Clip, window: FrameWindow) -> Samples:
         out = _allocate(self.channels(clip.meta), window.length)
         self.render_into(clip, window, out)
         return out
 
-    def render_all(self, parts: Sequence[tuple[Clip, Window, Samples]]) -> dict[int, Exception]:
+    def render_all(
+        self, parts: Sequence[tuple[Clip, FrameWindow, Samples]]
+    ) -> dict[int, Exception]:
         """`render_into` for each, but faster. Returns the errors, by index."""
-        reads, indices, left, errors = [], [], [], {}
+        _free_a_large_block()
+        errors = {}
+        reads, indices = [], []  # These need no conversion, so they can be decoded together.
+        left = []
         for index, (clip, window, out) in enumerate(parts):
             meta = clip.meta
             if self.sample_rate in (None, meta.sample_rate) and len(out) == meta.num_channels:
@@ -137,14 +154,15 @@ class Rendering:
                 indices.append(index)
             else:
                 left.append(index)
-        for index in left + [indices[number] for number in read_together(reads)]:
+        left += [indices[number] for number in read_together(reads)]
+        for index in left:
             try:
                 self.render_into(*parts[index])
             except Exception as error:
                 errors[index] = error
         return errors
 
-    def render_into(self, clip: Clip, window: Window, out: Samples) -> None:
+    def render_into(self, clip: Clip, window: FrameWindow, out: Samples) -> None:
         meta, rate = clip.meta, self.rate(clip.meta)
         if rate == meta.sample_rate and len(out) == meta.num_channels:
             clip.read_into(window.start, out)

@@ -52,7 +52,7 @@ _SIZE_IN_LOG = re.compile(
 _PLACEHOLDER_SIZES = 0x7F000000
 
 
-class RefusedError(AudioError):
+class SndfileRefusedError(AudioError):
     """libsndfile does not open it. Its reason is only for show: any thread may overwrite that."""
 
 
@@ -93,7 +93,7 @@ class SndfileClip(Clip):
                     file.samplerate, num_frames, file.channels, bits, encoding
                 )
         except soundfile.LibsndfileError as error:
-            raise RefusedError(_refusal(error)) from None
+            raise SndfileRefusedError(_refusal(error)) from None
 
     def _check_log(self, log: str) -> None:
         for stated, held in _SIZE_IN_LOG.findall(log):
@@ -165,11 +165,11 @@ class SndfileClip(Clip):
 def _check_is_read_rightly(file: MemoryFile, data: bytes) -> None:
     """What is refused here goes to FFmpeg."""
     if file.subtype.startswith("ALAC") and file.channels > 2:
-        raise RefusedError("libsndfile keeps ALAC's own order of channels.")
+        raise SndfileRefusedError("libsndfile keeps ALAC's own order of channels.")
     if file.format == "W64":
         fmt = _wave64_format(data)
         if fmt.startswith(b"\xfe\xff") and not fmt.endswith(b"\1\0"):
-            raise RefusedError("libsndfile takes all extensible Wave64 for integers.")
+            raise SndfileRefusedError("libsndfile takes all extensible Wave64 for integers.")
 
 
 def _wave64_format(data: bytes) -> bytes:

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._importing import importing
 from .._limits import MOST_CHUNKS
 from ..errors import AudioError
-from ._av import AvClip
 from ._clip import AudioMetaData, Clip, Samples, check_finite, damaged, truncated
-from ._importing import importing
 from ._source import MemorySource, Source
 
 try:
@@ -46,7 +45,7 @@ _OWN_ORDER = "<" if sys.byteorder == "little" else ">"
 _SOX_HINT = " (if SoX wrote it to a pipe with an estimated size, sox --ignore-length mends it)"
 
 
-class _Layout(NamedTuple):
+class _WavLayout(NamedTuple):
     order: str
     fmt: bytes
     offset: int
@@ -54,7 +53,7 @@ class _Layout(NamedTuple):
     is_streamed: bool
 
 
-class _Format(NamedTuple):
+class _WavFormat(NamedTuple):
     tag: int
     channels: int
     rate: int
@@ -73,7 +72,7 @@ def open_wav(source: Source) -> Clip:
     if bits == 24 and width == 4:
         data = source.read(layout.offset, layout.size)
         if _holds_scaled_floats(data, layout.order):
-            return AvClip(source.read(0, layout.offset) + data, "WAV", "wav")
+            return _open_with_ffmpeg(source.read(0, layout.offset) + data)
         source, layout = _align_24_bits(data, layout.order), layout._replace(offset=0)
     frames, partial = divmod(layout.size, width * channels)
     if partial and layout.is_streamed and not (partial == 1 and layout.size % 2 == 0):  # a pad byte
@@ -82,7 +81,7 @@ def open_wav(source: Source) -> Clip:
 
 
 @functools.lru_cache(maxsize=64)
-def _parse_format(order: str, fmt: bytes) -> _Format:
+def _parse_format(order: str, fmt: bytes) -> _WavFormat:
     tag, channels, rate, _, block_align, bits = struct.unpack_from(order + "HHIIHH", fmt)
     if not channels or not rate:
         raise damaged("WAV", f"is damaged: it states {channels} channels at {rate} Hz")
@@ -90,14 +89,15 @@ def _parse_format(order: str, fmt: bytes) -> _Format:
         # Big-endian writers disagree on which half of the subformat holds the tag.
         tag = max(struct.unpack_from(order + "HH", fmt, 24))
     width = 4 if bits == 24 and block_align == 4 * channels else -(-bits // 8)
-    return _Format(tag, channels, rate, bits, width, _ENCODINGS.get((tag, width)))
+    return _WavFormat(tag, channels, rate, bits, width, _ENCODINGS.get((tag, width)))
 
 
-def _find_chunks(source: Source) -> _Layout:
+def _find_chunks(source: Source) -> _WavLayout:
     head = source.read(0, _PLAIN_BYTES)
     plain, size = _PLAIN_HEADER.match(head), source.size - _PLAIN_BYTES
     if plain and int.from_bytes(plain[2], "little") == size:
-        return tuple.__new__(_Layout, ("<", plain[1], _PLAIN_BYTES, size, False))
+        # For every clip, tuple.__new__ saves the Python code of a NamedTuple's constructor.
+        return tuple.__new__(_WavLayout, ("<", plain[1], _PLAIN_BYTES, size, False))
     order = ">" if head.startswith(b"RIFX") else "<"
     fmt, long_size, offset = b"", None, 12
     data: tuple[int, int, bool] | None = None
@@ -121,7 +121,7 @@ def _find_chunks(source: Source) -> _Layout:
         offset += size
         if size % 2 and source.read(offset, 4) not in (b"data", b"fmt "):  # some omit the pad byte
             offset += 1
-    return _Layout(order, fmt, *data)
+    return _WavLayout(order, fmt, *data)
 
 
 def _is_placeholder(size: int) -> bool:
@@ -187,10 +187,10 @@ def _align_24_bits(data: bytes, order: str) -> Source:
     )
 
 
-def _open_coded(source: Source, layout: _Layout, tag: int) -> Clip:
+def _open_coded(source: Source, layout: _WavLayout, tag: int) -> Clip:
     with importing:
         from ._mp3 import open_mp3
-        from ._sndfile import RefusedError, SndfileClip, gsm_frames
+        from ._sndfile import SndfileClip, SndfileRefusedError, gsm_frames
 
     if tag == _MP3 and (clip := open_mp3(source.read(layout.offset, layout.size), 0, True)):
         return clip
@@ -200,8 +200,15 @@ def _open_coded(source: Source, layout: _Layout, tag: int) -> Clip:
         data = data[: layout.offset - 4] + size + data[layout.offset :]
     try:
         return SndfileClip(data, gsm_frames(layout.size) if tag == _GSM else None)
-    except RefusedError:
-        return AvClip(data, "WAV", "wav")
+    except SndfileRefusedError:
+        return _open_with_ffmpeg(data)
+
+
+def _open_with_ffmpeg(data: bytes) -> Clip:
+    with importing:
+        from ._av import AvClip
+
+    return AvClip(data, "WAV", "wav")
 
 
 @functools.cache
@@ -216,7 +223,7 @@ def _companding_table(encoding: str) -> Samples:
 
 
 class _PcmClip(Clip):
-    def __init__(self, source: Source, layout: _Layout, width: int, meta: AudioMetaData) -> None:
+    def __init__(self, source: Source, layout: _WavLayout, width: int, meta: AudioMetaData) -> None:
         self._source = source
         self._layout = layout
         self._width = width
@@ -238,8 +245,9 @@ class _PcmClip(Clip):
         return values.reshape(count, channels).T
 
     def read_into(self, start: int, out: Samples) -> None:
-        layout, is_usual = self._layout, self._width == 2 and len(out) == 1  # as most speech is
-        if is_usual and layout.order == _OWN_ORDER and convert_pcm16 is not None:
+        layout = self._layout
+        is_mono_16_bit = self._width == 2 and len(out) == 1
+        if is_mono_16_bit and layout.order == _OWN_ORDER and convert_pcm16 is not None:
             return convert_pcm16(self._source.view(layout.offset + 2 * start, 2 * out.size), out)
         step = max(_BLOCK_BYTES // (self._width * self.meta.num_channels), 1)
         for done in range(0, out.shape[1], step):

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from ..audio._clip import Clip, Samples
-from ..audio._render import Rendering, Window
+from ..audio._render import FrameWindow, Rendering
 from ..decoding._clips import GZIP_MAGIC
 from ..decoding._decoder import Decoder
 from ..decoding._errors import DecodingError, undecodable
-from ..decoding._segments import raw_members
+from ..decoding._lazy import raw_members
 from ..engine._ids import Id
 from ._memory import BatchMemory, SharedBatchMemory
 
@@ -31,8 +31,8 @@ class Row:
     sample: dict[str, Any]
     field: str
     clip: Clip
-    window: Window
-    others: dict[str, tuple[Clip, Window]]
+    window: FrameWindow
+    others: dict[str, tuple[Clip, FrameWindow]]
     """The sample's other audio members, by field."""
 
 

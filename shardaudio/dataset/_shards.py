@@ -23,7 +23,7 @@ from ..audio._source import StreamSource
 from ..decoding._audio import Audio
 from ..decoding._decoder import Decoder, MemberHandler
 from ..decoding._errors import undecodable
-from ..decoding._segments import Segment
+from ..decoding._lazy import LazyAudio
 from ..decoding._stems import Stems
 from ..engine._closures import PicklesClosures
 from ..errors import AudioError, SampleError, ShardAudioError
@@ -171,12 +171,12 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
             return False
         return self._cropping is not None and member.audio is not None and _is_long(member)
 
-    def _read(self, ranges: Ranges, member: Member, sample: dict[str, Any]) -> bytes | Segment:
+    def _read(self, ranges: Ranges, member: Member, sample: dict[str, Any]) -> bytes | LazyAudio:
         if not self._crops(member):
             return read_member(ranges, member.extent)
         source = StreamSource(open_member(ranges, member.extent), member.extent.size)
         with _as_undecodable(sample, member.field):
-            return Segment(open_clip(source, member.field))
+            return LazyAudio(open_clip(source, member.field))
 
     def _crop(self, sample: dict[str, Any], field: str, stems: Stems) -> tuple[torch.Tensor, int]:
         """The decoder would take a failure to read the shard for a fault of the clip."""

@@ -14,8 +14,11 @@ from ._stems import current_stems
 class Audio:
     """Decodes audio members to (float32 [channels, frames], rate).
 
-    `crop_seconds` takes a random window of a longer clip, with one start time for all members of a
-    sample. In our pipelines the window follows the seed and the epoch.
+    Args:
+        sample_rate: Resample every clip to this rate.
+        mono: Average the channels.
+        crop_seconds: Take a random window of this length from a longer clip, with one start time
+            for all members of a sample. In our pipelines it follows the seed and the epoch.
     """
 
     def __init__(
@@ -28,7 +31,15 @@ class Audio:
 
 
 def torch_audio(key: str, data: bytes) -> tuple[torch.Tensor, int] | None:
-    """Decodes audio members as they are. It needs neither torchaudio nor a temporary file."""
+    """A decode handler for audio as it is stored. It needs no torchaudio or temporary file.
+
+    Args:
+        key: The member's extension, such as ".flac".
+        data: Its bytes.
+
+    Returns:
+        (float32 [channels, frames], rate), or None if the member is not audio.
+    """
     return _decode_member(Rendering(), key, data)
 
 

@@ -1,4 +1,4 @@
-"""Decoders by extension: webdataset's table, less its unasked unpickling."""
+"""Decoders by extension: webdataset's table, but it unpickles only when asked to."""
 
 from __future__ import annotations
 
@@ -43,7 +43,14 @@ def refuse_pickle(data: object) -> Any:
 
 
 def torch_loads(data: bytes) -> Any:
-    """Load a `.pth` member with `weights_only`, which runs no code from torch 2.10 on."""
+    """Load a `.pth` member with `weights_only`, which runs no code from torch 2.10 on.
+
+    Args:
+        data: The bytes that `torch.save` wrote.
+
+    Returns:
+        The saved value, with its tensors on the CPU.
+    """
     if webdataset.utils.enforce_security:
         return autodecode.torch_loads(data)  # which refuses, in webdataset's words
     if TorchVersion(torch.__version__) < _SAFE_TORCH:
@@ -118,7 +125,15 @@ def pre_handlers() -> list[Callable[[str, bytes], Any]]:
 
 
 def basichandlers(key: str, data: bytes) -> Any:
-    """Decodes json, txt, cls, npy, npz, pth and webdataset's others, and refuses pickles."""
+    """A decode handler for json, txt, cls, npy, npz, pth and the like. It refuses pickles.
+
+    Args:
+        key: The member's extension, such as ".json".
+        data: Its bytes.
+
+    Returns:
+        The decoded value, or None for an extension that it does not know.
+    """
     return _decode(key, data, _SAFE)
 
 

@@ -22,7 +22,7 @@ from ..audio._source import MemorySource
 from ..errors import AudioError
 from ..formats._compression import gunzip
 from ._errors import DecodingError, undecodable, unsuitable
-from ._segments import Segment, raw_members
+from ._lazy import LazyAudio, raw_members
 
 GZIP_MAGIC = b"\x1f\x8b"
 _MOST_CHANNELS = 64
@@ -31,6 +31,7 @@ _BYTES = (bytes, bytearray, memoryview)
 
 
 def is_decoded(value: Any) -> bool:
+    """Whether it is a pair of samples and their rate."""
     return (
         isinstance(value, tuple | list)  # A DataLoader turns tuples into lists.
         and len(value) == 2
@@ -47,17 +48,17 @@ def _is_named_as_audio(field: str) -> bool:
 def holds_video(field: str, value: Any) -> bool:
     if isinstance(value, bytes):
         return is_video(field, value)
-    return has_video_extension(field) and not (is_decoded(value) or isinstance(value, Segment))
+    return has_video_extension(field) and not (is_decoded(value) or isinstance(value, LazyAudio))
 
 
 def clip_fields(sample: Mapping[str, Any]) -> list[str]:
-    """A video counts, for its sound, only where the sample has no other audio."""
+    """The names of the sample's audio members. A video counts only if it has no other audio."""
     members = raw_members(sample)
     found = [
         name
         for name, value in members.items()
         if _is_named_as_audio(name)
-        or (type(value) not in _NOT_DECODED and (is_decoded(value) or isinstance(value, Segment)))
+        or (type(value) not in _NOT_DECODED and (is_decoded(value) or isinstance(value, LazyAudio)))
     ]
     if len(found) > 1:
         return [name for name in found if not holds_video(name, members[name])] or found
@@ -69,6 +70,7 @@ def clip_fields(sample: Mapping[str, Any]) -> list[str]:
 
 
 def find_field(sample: Mapping[str, Any], wanted: str | None) -> str:
+    """The name of the sample's one clip, or the first of `wanted` ("flac;wav") that it has."""
     if wanted is not None:
         spellings = wanted.lower().split(";") + wanted.split(";")
         found = [name for name in spellings if name in sample][:1]
@@ -107,7 +109,7 @@ def open_other_clips(sample: Mapping[str, Any], field: str, encoded_only: bool) 
         value = members[name]
         if name == field or value is None or isinstance(value, str):
             continue
-        if encoded_only and not isinstance(value, bytes | Segment):
+        if encoded_only and not isinstance(value, bytes | LazyAudio):
             continue
         try:
             clips[name] = open_field(sample, name)
@@ -124,7 +126,7 @@ def open_field(sample: Mapping[str, Any], field: str) -> Clip:
         if isinstance(value, _BYTES):
             data = value if type(value) is bytes else bytes(value)
             return open_clip(MemorySource(gunzip(data) if data[:2] == GZIP_MAGIC else data), field)
-        if isinstance(value, Segment):
+        if isinstance(value, LazyAudio):
             return value.open()
         if is_decoded(value):
             return _open_decoded(*value)
@@ -138,7 +140,8 @@ def open_field(sample: Mapping[str, Any], field: str) -> Clip:
 
 def _open_decoded(audio: Any, rate: int) -> Clip:
     if isinstance(audio, torch.Tensor):
-        audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)
+        is_narrow_float = audio.is_floating_point() and audio.dtype.itemsize < 4
+        audio = (audio.float() if is_narrow_float else audio).numpy(force=True)
     samples = np.atleast_2d(audio)
     seems_transposed = len(samples) > max(_MOST_CHANNELS, samples.shape[1])
     if samples.ndim != 2 or not len(samples) or seems_transposed or rate <= 0:
@@ -150,4 +153,4 @@ def _open_decoded(audio: Any, rate: int) -> Clip:
         raise AudioError(
             f"its audio is {samples.dtype}, whose full scale is not known. Give floats in [-1, 1]."
         )
-    return DecodedClip(samples.astype(np.float32, copy=False), int(rate))
+    return DecodedClip(samples, int(rate))

@@ -7,18 +7,17 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from ..audio._channels import SomeChannels
 from ..audio._clip import AudioMetaData, Clip
-from ..errors import LabelError, ShardAudioError
+from ..audio._transforms import Excerpt, SomeChannels
+from ..errors import LabelError
 from ..formats._text import decode_text, parse_json
 from ..labels._columns import AnyCase, columns_of, name_in
 from ..labels._cuts import ROUNDING_SECONDS, Cut
-from ..labels._excerpts import Selection, select
+from ..labels._excerpts import select
 from ..labels._match import Match, cut_columns_of
 from ..labels._names import parse_name
 from ..labels._options import Reading
-from ._clips import is_decoded, open_field
-from ._segments import Excerpt, Segment
+from ._transforming import SampleClips
 
 _SAME_SECONDS = 0.002
 
@@ -37,31 +36,17 @@ def cut_in(row: Mapping[str, Any]) -> Cut | None:
     return cut.without_doubt() if cut and not cut.fault else None
 
 
-class Recording:
-    """A sample's audio members. They are opened when a row asks for a part of them."""
-
-    def __init__(self, sample: Mapping[str, Any], fields: list[str]) -> None:
-        self._sample, self._fields = sample, fields
-
-    @functools.cached_property
-    def _clips(self) -> dict[str, Clip | str]:
-        """A string says what is wrong with a member."""
-        clips: dict[str, Clip | str] = {}
-        for field in self._fields:
-            try:
-                clips[field] = open_field(self._sample, field)
-            except ShardAudioError as error:
-                clips[field] = " ".join(error.args)
-        return clips
+class Recording(SampleClips):
+    """A sample's audio, of which rows state parts. It is opened only when a row does."""
 
     @functools.cached_property
     def _meta(self) -> AudioMetaData:
-        metas = (clip.meta for clip in self._clips.values() if isinstance(clip, Clip))
+        metas = (clip.meta for clip in self.clips.values() if isinstance(clip, Clip))
         return next(metas, AudioMetaData(1, 0, 0, 0, ""))
 
     def packed_cut(self, reading: Reading) -> Cut | None:
         """The span that `pack` has cut out. It keeps the recording's name, and the row as JSON."""
-        row = self._sample.get("json")
+        row = self.members.get("json")
         if isinstance(row, bytes):
             with contextlib.suppress(ValueError):
                 row = parse_json(decode_text(row))
@@ -71,7 +56,7 @@ class Recording:
         cuts = (cut_columns_of(row, columns, roles).cut(row) for roles in (reading.segments, ()))
         cut = next((cut for cut in cuts if cut and cut.start), None)
         stems = [parse_name(name_in(row[column])).parts[0] for column in columns.sources]
-        if cut is None or parse_name(str(self._sample["__key__"])).parts[0] not in stems:
+        if cut is None or parse_name(str(self.members["__key__"])).parts[0] not in stems:
             return None
         seconds = self._meta.num_frames / self._meta.sample_rate
         with contextlib.suppress(LabelError):
@@ -100,35 +85,23 @@ class Recording:
         seconds = self._meta.num_frames / rate
         return abs((duration or other or seconds) - seconds) <= ROUNDING_SECONDS
 
-    def members(self, cut: Cut, match: Match, is_only_cut: bool) -> dict[str, Any]:
-        """Those that take the place of the recordings."""
+    def cut_members(self, cut: Cut, match: Match, is_only_cut: bool) -> dict[str, Any]:
+        """The audio members that the cut changes, by field."""
         if cut.fault:
             raise LabelError(cut.fault)
         may_be_label = is_only_cut and not cut.is_sure and (match.is_by_id or cut.start is None)
-        if not self._fields and not may_be_label:
+        if not self.fields and not may_be_label:
             raise LabelError(
                 "it states a segment, but the sample has no audio to cut. Make its audio a "
                 "(tensor, rate) pair before join(), or pass segments=False."
             )
-        members: dict[str, Any] = {}
-        for field, clip in self._clips.items():
-            if isinstance(clip, str):
-                members[field] = Segment(clip)
-                continue
+
+        def cut_clip(clip: Clip) -> Clip:
             part = select(cut, clip.meta, is_only_cut, match.names_source)
             if part.is_all_of(clip.meta):
-                continue
-            if is_decoded(value := self._sample[field]):
-                members[field] = _cut_decoded(value[0], part), clip.meta.sample_rate
-            else:
-                whole = clip if part.channels is None else SomeChannels(clip, part.channels)
-                members[field] = Segment(Excerpt(whole, part.frames.start, len(part.frames)))
-        return members
+                return clip
+            if part.channels is not None:
+                clip = SomeChannels(clip, part.channels)
+            return Excerpt(clip, part.frames.start, len(part.frames))
 
-
-def _cut_decoded(audio: Any, part: Selection) -> Any:
-    audio = audio[..., part.frames.start : part.frames.stop]
-    if part.channels is None:
-        return audio.clone() if hasattr(audio, "clone") else audio.copy()
-    rows = audio.reshape(-1, audio.shape[-1])
-    return rows[list(part.channels)] if part.channels else rows.mean(0)[None]
+        return self.transformed(cut_clip)

@@ -13,7 +13,7 @@ from ..audio._render import Rendering
 from ._audio import Audio, decode_clip, torch_audio
 from ._by_extension import basichandlers, gzfilter, pre_handlers, refuse_pickle, trusting_handlers
 from ._errors import require_dict, undecodable
-from ._segments import Segment, as_sample, raw_members
+from ._lazy import LazyAudio, as_sample, raw_members
 from ._stems import DECODING, Draw, Stems
 
 MemberHandler: TypeAlias = Callable[[str, bytes], Any]
@@ -37,7 +37,17 @@ def _passes_over_audio(handler: MemberHandler, field: str) -> bool:
 
 
 class Decoder(autodecode.Decoder):
-    """A function from a sample of bytes to a decoded one. Values that are not bytes pass."""
+    """A function from a sample of bytes to a decoded one. Values that are not bytes pass.
+
+    Args:
+        handlers: Each is "audio", `Audio(...)`, an image spec such as "rgb", or a function of
+            (extension, bytes) that returns None to pass. The first that takes a member decodes it.
+        pre: The functions to try before those. By default, the one that unpacks `.gz`.
+        post: Those to try after them. By default, the ones for json, txt, cls, npy and the like.
+        only: The extensions to decode, if not all.
+        partial: Accepted as in webdataset, and has no effect.
+        allow_pickle: Unpickle members that need it, which can run any code.
+    """
 
     def __init__(
         self,
@@ -58,6 +68,15 @@ class Decoder(autodecode.Decoder):
         self.partial = partial
 
     def decode1(self, key: str, data: bytes) -> Any:
+        """Decode one member.
+
+        Args:
+            key: The member's extension, without a leading dot.
+            data: Its bytes.
+
+        Returns:
+            The first handler's result that is not None, or else the bytes.
+        """
         key = "." + key
         for handler in self.handlers:
             result = handler(key, data)
@@ -68,6 +87,14 @@ class Decoder(autodecode.Decoder):
         return data
 
     def decode(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Decode every member of a sample.
+
+        Args:
+            sample: A dict from extensions to bytes.
+
+        Returns:
+            A new dict, with the decoded values.
+        """
         return self._decode_sample(sample, None)
 
     def _decode_sample(self, sample: Mapping[str, Any], draw: Draw | None) -> dict[str, Any]:
@@ -86,7 +113,7 @@ class Decoder(autodecode.Decoder):
         members = raw_members(sample)
         result = dict(members)
         for field, value in members.items():
-            if not isinstance(value, bytes | Segment):
+            if not isinstance(value, bytes | LazyAudio):
                 continue
             if field.startswith("__") and isinstance(value, bytes):
                 with contextlib.suppress(UnicodeDecodeError):
@@ -95,7 +122,7 @@ class Decoder(autodecode.Decoder):
                 try:
                     if isinstance(value, bytes):
                         result[field] = self.decode1(field, value)
-                    elif (decoded := self._decode_segment(field, value)) is not None:
+                    elif (decoded := self._decode_lazy(field, value)) is not None:
                         result[field] = decoded
                     else:
                         result[field] = self.decode1(field, value.encode(field))
@@ -103,25 +130,37 @@ class Decoder(autodecode.Decoder):
                     raise undecodable(sample, field, error) from error
         return as_sample(result) if members is not sample else result
 
-    def _decode_segment(self, field: str, segment: Segment) -> Any:
-        """What the handlers would make of its bytes, without those. None if one needs them."""
+    def _decode_lazy(self, field: str, audio: LazyAudio) -> Any:
+        """What the handlers would make of its bytes, without encoding any.
+
+        Returns None if a handler is the user's own, and so must be shown the bytes.
+        """
         is_own_method = type(self).decode1 is not Decoder.decode1
         if is_own_method or not has_audio_extension(field):
             return None
         for handler in self.handlers:
             if type(handler) is Audio or handler is torch_audio:
                 rendering = getattr(handler, "_rendering", Rendering())
-                return decode_clip(rendering, segment.open())
+                return decode_clip(rendering, audio.open())
             if not _passes_over_audio(handler, field):
                 return None
-        return segment
+        return audio
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         return self.decode(sample)
 
 
 def xdecode(*args: Any, allow_pickle: bool = False, **kw: Any) -> Any:
-    """webdataset's `xdecode`, which unpickles `.pyd` members only with `allow_pickle`."""
+    """webdataset's `xdecode`, which decodes members by patterns of their names.
+
+    Args:
+        *args: Pairs of a pattern, such as "*.txt", and a function of a binary stream.
+        allow_pickle: Unpickle `.pyd` members, which can run any code.
+        **kw: As in webdataset: `must_decode`, `defaults`, and functions by extension.
+
+    Returns:
+        The stage.
+    """
     if not allow_pickle:
         kw.setdefault("defaults", [*filters.default_decoders, ("*.pyd", refuse_pickle)])
     return filters.xdecode(*args, **kw)

@@ -12,7 +12,16 @@ from ._by_extension import PickleRefusedError
 
 
 class DecodingError(ShardAudioError, webdataset.DecodingError, ValueError):
-    """A member does not decode. As in webdataset, `key`, `k` and `sample` say which."""
+    """A member does not decode. Each argument but `problem` is also an attribute.
+
+    Args:
+        problem: The cause and the fix.
+        url: The shard.
+        member: The member's full name.
+        key: The sample's key, as in webdataset.
+        k: The member's extension, as in webdataset.
+        sample: The sample, or None if the error has come from a worker.
+    """
 
     def __init__(
         self,

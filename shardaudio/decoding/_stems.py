@@ -15,17 +15,17 @@ from typing import Any
 from webdataset import autodecode
 
 from ..audio._clip import AudioMetaData
-from ..audio._render import Rendering, Window
+from ..audio._render import FrameWindow, Rendering
 from ._clips import clip_fields, holds_video, open_field
 from ._errors import DecodingError
-from ._segments import Segment, raw_members
+from ._lazy import LazyAudio, raw_members
 
 Draw = Callable[[], float]
 """Gives the number in [0, 1) that places a sample's crop."""
 
 
 class Stems:
-    """Nothing is drawn or opened until a crop is asked for."""
+    """Places the crops of one sample. Nothing is drawn or opened until a crop is asked for."""
 
     __slots__ = ("_draw", "_drawn", "_metas", "_only", "_sample")
 
@@ -40,7 +40,7 @@ class Stems:
         self._drawn: float | None = None
         self._metas: list[AudioMetaData] = []
 
-    def crop(self, rendering: Rendering, meta: AudioMetaData) -> Window:
+    def crop(self, rendering: Rendering, meta: AudioMetaData) -> FrameWindow:
         if self._drawn is None:
             self._drawn, self._metas = self._draw(), self._read_headers()
         return rendering.crop(meta, self._drawn, self._metas)
@@ -55,7 +55,7 @@ class Stems:
 
     def _read_headers(self) -> list[AudioMetaData]:
         members = self._members()
-        fields = [f for f in clip_fields(members) if isinstance(members[f], bytes | Segment)]
+        fields = [f for f in clip_fields(members) if isinstance(members[f], bytes | LazyAudio)]
         if len(fields) < 2:
             return []
         metas = []
@@ -66,7 +66,7 @@ class Stems:
 
 
 DECODING: ContextVar[Stems | None] = ContextVar("shardaudio_stems", default=None)
-"""Those of the sample that our decoder is at."""
+"""The stems of the sample that our `Decoder` is decoding."""
 
 
 def current_stems() -> Stems:

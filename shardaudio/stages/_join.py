@@ -10,8 +10,8 @@ from webdataset import reraise_exception
 
 from ..decoding._clips import clip_fields
 from ..decoding._cutting import Recording, RowWithCut, cut_in
-from ..decoding._errors import require_dict, unsuitable
-from ..decoding._segments import as_sample, raw_members
+from ..decoding._errors import DecodingError, require_dict, unsuitable
+from ..decoding._lazy import as_sample, raw_members
 from ..engine._scope import Handler
 from ..engine._stage import Context
 from ..errors import LabelError, SampleError
@@ -120,11 +120,10 @@ class Join(FlatMap):
     def _join(
         self, sample: Mapping[str, Any], matcher: Matcher
     ) -> Iterator[dict[str, Any] | Exception]:
-        fields = clip_fields(sample)
-        recording = Recording(sample, fields)
+        recording = Recording(sample)
         try:
             earlier = _earlier_rows(sample)
-            matches, made = self._find(sample, fields, earlier, recording, matcher)
+            matches, made = self._find(sample, recording.fields, earlier, recording, matcher)
         except SampleError as error:
             yield unsuitable(sample, None, str(error))
             return
@@ -139,10 +138,12 @@ class Join(FlatMap):
                 metas = [self._meta(old, row, made, cut) for old in earlier or [{}] for row in rows]
                 joined["meta"] = metas if is_list else metas[0]
                 if cut:
-                    joined |= recording.members(cut, first, is_only_cut)
+                    joined |= recording.cut_members(cut, first, is_only_cut)
             except LabelError as error:
                 place = self._manifest.describe(first.row, first.column)
                 yield unsuitable(joined, None, f"{place}: {error}")
+            except DecodingError as error:
+                yield error
             else:
                 yield as_sample(joined)
 

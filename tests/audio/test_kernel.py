@@ -35,10 +35,10 @@ def test_the_widest_instruction_set_that_the_processor_has_is_chosen(monkeypatch
     features = core._multiarray_umath.__cpu_features__
     expected = ("avx2", "portable") if features.get("AVX2") else ("portable",)
     monkeypatch.delenv("SHARDAUDIO_BACKEND", raising=False)
-    assert sa.backend() == expected[0]
     if all(features.get(f"AVX512{name}") for name in ["F", "BW", "CD", "VBMI2", "VNNI"]):
         expected = ("avx512", *expected)
     assert _kernel.instruction_sets() == expected
+    assert sa.backend() == expected[0]
     used, original = [], _kernel.decode
     monkeypatch.setattr(_kernel, "decode", lambda *args: used.append(args[0]) or original(*args))
     sounds.decode(encode(signal(100)))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..._sources import open_source
-from ...audio._channels import SomeChannels
 from ...audio._encode import FORMATS, encode_audio, nearest_rate
 from ...audio._probe import clip_names, open_clip
 from ...audio._render import Rendering
 from ...audio._source import MemorySource, Source
+from ...audio._transforms import SomeChannels
 from ...cli._arguments import Options
 from ...cli._members import naming_errors
 from ...cli._report import Problem, warning
