@@ -12,11 +12,11 @@ from typing import Any
 
 from .audio._source import MemorySource, Source, StreamSource
 from .errors import ShardAudioError, StorageError
+from .storage._access import ReadPlan
 from .storage._open import local_path, open_path, open_url
 from .storage._ranges import Window, window_on
 from .storage._redact import name_in_errors
 from .storage._stream import adapt, can_seek, read_failure
-from .storage.remote._stream import Plan
 
 _READ_BYTES = 1 << 20
 _AT_ONCE_BYTES = 8 << 20
@@ -91,7 +91,7 @@ def _open_file(
             "it is a command, and load and info run none. Give a path or a URL. If you trust the "
             "command, run it with subprocess and pass its output."
         )
-    return open_url(source, options, plan=Plan.PARTS)
+    return open_url(source, options, plan=ReadPlan.PARTS)
 
 
 def _whole(stream: io.BufferedReader | Window) -> Source:

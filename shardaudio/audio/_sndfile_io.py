@@ -3,6 +3,9 @@
 A signal's handler runs in the next Python code, so during a decode it nearly always runs in such a
 callback. With soundfile's callbacks, what the handler raises is printed and dropped, and libsndfile
 takes it for the end of the data: Ctrl-C would yield wrong samples, or an error about a sound file.
+
+soundfile has no public way to replace them, or its lock. tests/audio/test_interrupts.py and
+test_threads.py guard the private names that we use.
 """
 
 from __future__ import annotations

@@ -13,7 +13,8 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper, match_masks
 from ..reading._shard_reader import locate
 from ..storage._address import Address
 from ..storage._redact import redact
-from ..storage._remote import list_remote, open_remote, open_remote_as
+from ..storage._remote import open_remote
+from ..storage.remote._filesystem import list_remote, open_remote_as
 
 
 def _as_pipe(root: Any) -> Any:

@@ -7,10 +7,10 @@ import os
 import threading
 import warnings
 
+from .._importing import importing
 from ..errors import StorageError
 from ..storage._address import Address
 from ..storage._redact import redact
-from ..storage.remote._loop import Errand
 from ._beside import Beside, index_beside
 
 _ANSWER_SECONDS, _ANSWER_AGAIN_SECONDS = 5.0, 0.5
@@ -25,18 +25,21 @@ class IndexLookup:
         self.address = address
         self._process = os.getpid()
         self._has_answered = has_answered = threading.Event()
-        self._errand: Errand[Beside | None] | None = None
+        self._call = None
         if address.path is None:
-            self._errand = Errand(functools.partial(index_beside, address, has_answered.set))
-            self._errand.future.add_done_callback(lambda _: has_answered.set())
+            with importing:
+                from ..storage.remote._loop import BackgroundCall
+
+            self._call = BackgroundCall(functools.partial(index_beside, address, has_answered.set))
+            self._call.future.add_done_callback(lambda _: has_answered.set())
 
     def result(self) -> Beside | None:
         """Call it once the shard itself has answered."""
         try:
-            if self._errand is None or self._process != os.getpid():
+            if self._call is None or self._process != os.getpid():
                 return index_beside(self.address)
             self._await_answer()
-            beside, self._errand = self._errand.future.result(), None
+            beside, self._call = self._call.future.result(), None
             return beside
         except StorageError as error:
             self.close()
@@ -57,7 +60,7 @@ class IndexLookup:
         _mute_servers.discard(server)
 
     def close(self) -> None:
-        if self._errand is not None:
-            self._errand.cancel()
+        if self._call is not None:
+            self._call.cancel()
 
     __del__ = close

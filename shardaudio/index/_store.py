@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._importing import importing
 from ..errors import ShardAudioError, ShardError, StorageError
 from ..formats._keys import KeyRule, Naming
 from ..storage._address import Address, Version
@@ -34,8 +35,12 @@ class Stored(NamedTuple):
 
 
 def default_folder() -> str:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.environ.get("SHARDAUDIO_INDEX_DIR") or os.path.join(caches, "shardaudio", "index")
+    if folder := os.environ.get("SHARDAUDIO_INDEX_DIR"):
+        return folder
+    with importing:
+        import platformdirs
+
+    return os.path.join(platformdirs.user_cache_dir("shardaudio", appauthor=False), "index")
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from .._importing import importing
 from ..errors import LabelError, ShardAudioError, StorageError
 from ..index._store import default_folder
 from ..storage._access import Access
@@ -177,11 +178,12 @@ def _are_known(sources: list[Any]) -> bool:
 @contextlib.contextmanager
 def _alone(path: str) -> Iterator[None]:
     """The lock only saves work, so it is no loss where the system has none."""
-    with open(path + ".lock", "ab") as file:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
+    with importing:
+        import filelock
 
-            fcntl.flock(file, fcntl.LOCK_EX)
+    with open(path + ".lock", "ab") as file:
+        with contextlib.suppress(OSError):
+            filelock.lock_descriptor(file.fileno())
             for left in leftovers_of(path):
                 os.remove(left)
         yield

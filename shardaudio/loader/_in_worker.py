@@ -20,7 +20,7 @@ from ..errors import ShardAudioError
 from ..runner._pipeline import Pipeline
 from ..runner._states import WorkersState
 from ..stages._batched import Batched
-from ..storage.remote import _retry
+from ..storage._retry_stats import servers_heard
 
 _WHOLE_EVERY = 256  # A whole state lets the main process drop the patches before it.
 
@@ -38,7 +38,7 @@ class BatchInfo:
     is_patch: bool = False
     error: ShardAudioError | None = None
     trace: str = ""
-    servers: frozenset[str] = field(default_factory=lambda: frozenset(_retry.servers_heard))
+    servers: frozenset[str] = field(default_factory=lambda: frozenset(servers_heard))
     """Those that have answered, so that the next epoch's workers wait out their outages."""
 
 
@@ -111,10 +111,10 @@ class WorkerDataset(PicklesClosures, IterableDataset[Message]):
         self._collate = loader.collate_fn
         self._has_workers = loader.num_workers > 0
         self._shifts_ranks = shifts_ranks
-        self._servers = frozenset(_retry.servers_heard)
+        self._servers = frozenset(servers_heard)
 
     def __iter__(self) -> Iterator[Message]:
-        _retry.servers_heard.update(self._servers)
+        servers_heard.update(self._servers)
         saved, self.saved = self.saved, None
         return self._messages(self.scope.get(self._shifts_ranks), saved)
 

@@ -20,7 +20,7 @@ from ..engine._saved_ids import Deferred, apply_patches
 from ..engine._scope import Scope, current_scope
 from ..runner._source import PipelineSignature, Resumable, StatefulIterator
 from ..runner._states import WorkersState
-from ..storage.remote import _retry
+from ..storage._retry_stats import servers_heard
 from ._in_worker import (
     BatchInfo,
     Message,
@@ -146,7 +146,7 @@ class _WorkersIterator(StatefulIterator[WorkersState]):
         while True:
             batches, info = receive(next(self._messages))
             self._stats.add(info.sums, info.skips)
-            _retry.servers_heard.update(info.servers)
+            servers_heard.update(info.servers)
             if info.error is not None:
                 raise _take_error(info, info.error)
             if info.state:

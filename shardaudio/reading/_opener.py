@@ -6,22 +6,23 @@ import contextlib
 import io
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from webdataset.gopen import gopen_schemes, rewrite_url
 
+from .._importing import importing
 from ..index._lookup import IndexLookup
-from ..storage._access import Access
+from ..storage._access import Access, ReadPlan
 from ..storage._address import Address
 from ..storage._budget import Share
 from ..storage._local_file import open_local
 from ..storage._open import is_remote, local_path, open_url
-from ..storage._remote import finish_opening, start_remote
+from ..storage._retry_stats import RetryCount
 from ..storage._stream import adapt, can_seek, read_failure
 from ..storage._warn import warn_uncached
-from ..storage.remote._clients import drop_idle_connections
-from ..storage.remote._retry import RetryCount
-from ..storage.remote._stream import ObjectStream, Plan
+
+if TYPE_CHECKING:
+    from ..storage.remote._stream import ObjectStream
 
 # Schemes of webdataset's that fsspec does not have.
 _ONLY_GOPEN = ("ais", "ftps", "htgs", "scp")
@@ -72,7 +73,8 @@ class ShardOpener:
         self.retried = RetryCount()
         self._streams: weakref.WeakSet[ObjectStream] = weakref.WeakSet()
         self._lookups: weakref.WeakSet[IndexLookup] = weakref.WeakSet()
-        self._has_fetched = False
+        self._drop_idle_connections: Callable[[], None] | None = None
+        """Set by the first transfer. `close` may run as Python exits, too late for an import."""
         self._expected: list[tuple[str, ObjectStream]] = []
 
     def looks_ahead(self, url: str) -> bool:
@@ -84,16 +86,16 @@ class ShardOpener:
         has_slot = sum(not stream.closed for stream in self._streams) < self._slots
         with contextlib.suppress(Exception):
             if has_slot and (remote := _remote_url(url)):
-                self._expected.append((url, self._start(remote, Plan.WHOLE)))
+                self._expected.append((url, self._start(remote, ReadPlan.WHOLE)))
 
     def open(self, url: str, *, will_seek: bool = False) -> io.BufferedReader:
         """With `will_seek`, nothing is streamed from byte 0 until reading shows that it pays."""
         urls = [expected for expected, _ in self._expected]
         if url in urls:
-            return finish_opening(self._expected.pop(urls.index(url))[1], self._share)
+            return self._expected.pop(urls.index(url))[1].buffered(self._share)
         if remote := _remote_url(url):
-            plan = Plan.SEEK if will_seek else Plan.WHOLE
-            return finish_opening(self._start(remote, plan), self._share)
+            plan = ReadPlan.SEEK if will_seek else ReadPlan.WHOLE
+            return self._start(remote, plan).buffered(self._share)
         if self._access.cache_dir is not None and local_path(rewrite_url(url)) is None:
             warn_uncached(url, str(self._access.cache_dir))
         return open_shard(url, self._access.storage_options, self._access.timeout, self._share)
@@ -115,11 +117,15 @@ class ShardOpener:
             lookup.close()
         self._expected.clear()
         self._share.release()
-        if self._has_fetched and not self._share.is_in_mix:
-            drop_idle_connections()
+        if self._drop_idle_connections is not None and not self._share.is_in_mix:
+            self._drop_idle_connections()
 
-    def _start(self, url: str, plan: Plan) -> ObjectStream:
+    def _start(self, url: str, plan: ReadPlan) -> ObjectStream:
+        with importing:
+            from ..storage._remote import start_remote
+            from ..storage.remote._clients import drop_idle_connections
+
         stream = start_remote(url, self._access, plan, self._share, self.retried)
         self._streams.add(stream)
-        self._has_fetched = True
+        self._drop_idle_connections = drop_idle_connections
         return stream

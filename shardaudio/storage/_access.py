@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,17 @@ from ._budget import Share
 
 TIMEOUT_SECONDS = 20.0
 READ_AHEAD_BYTES = 64_000_000
+
+
+class ReadPlan(enum.Enum):
+    """How a remote file is expected to be read."""
+
+    WHOLE = enum.auto()
+    """One request from byte 0 is under way before the first read."""
+    SEEK = enum.auto()
+    """Pieces are fetched as they are read, until reading runs on and one request takes over."""
+    PARTS = enum.auto()
+    """Only ever pieces, as for a crop."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +46,7 @@ class Access:
                 f"storage_options must be a dict, not {type(self.storage_options).__name__}"
             )
         check_seconds("timeout", self.timeout)
-        if (
-            self.read_ahead_bytes is not None
-            and _bytes("read_ahead_bytes", self.read_ahead_bytes) < 0
-        ):
+        if _bytes("read_ahead_bytes", self.read_ahead_bytes or 0) < 0:
             raise ValueError(f"read_ahead_bytes must be at least 0, not {self.read_ahead_bytes}")
         size = -1 if self.cache_size is None else _bytes("cache_size", self.cache_size)
         if size < 0:

@@ -11,13 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._arguments import check_seconds
+from .._importing import importing
 from ..errors import StorageError
 from ._local import local_path, open_file, replacing
-from ._put import write_remote
-from ._ranges import LocalRanges, Ranges
+from ._ranges import LocalRanges, Ranges, Version
 from ._redact import name_in_errors, unsigned
-from ._remote import RemoteRanges
-from .remote._object import Version
 
 __all__ = ["Address", "Version", "local_version"]
 
@@ -64,6 +62,9 @@ class Address:
         Remote reads fail unless they meet `version`, or else the version that the first one met.
         """
         if self.path is None:
+            with importing:
+                from ._remote import RemoteRanges
+
             return RemoteRanges(self.url, self.options, self.timeout, version)
         file = open_file(self.path)
         ranges = LocalRanges(file)
@@ -72,6 +73,9 @@ class Address:
 
     def version(self) -> Version:
         if self.path is None:
+            with importing:
+                from ._remote import RemoteRanges
+
             return RemoteRanges(self.url, self.options, self.timeout).version()
         with open_file(self.path) as file:
             return local_version(os.fstat(file.fileno()))
@@ -79,6 +83,9 @@ class Address:
     def write(self, data: bytes) -> None:
         """The file appears whole or not at all."""
         if self.path is None:
+            with importing:
+                from .remote._write import write_remote
+
             write_remote(self.url, self.options, data)
             return
         with replacing(self.path) as file:

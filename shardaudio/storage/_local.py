@@ -15,6 +15,7 @@ from ..errors import ShardNotFoundError, StorageError
 from ._stream import BUFFER_BYTES
 
 HAS_LOCKS = sys.platform != "win32"
+"""The locks of Windows would keep readers out of a file, so they do not count."""
 _NOT_A_PATH = re.compile(r"-$|pipe:|[A-Za-z][\w+.-]+(://|::)")
 _FILE_SCHEME = re.compile(r"file:(//(localhost(?=/))?)?")
 

@@ -11,7 +11,7 @@ from typing import Any
 from ._budget import Share
 from ._descriptors import Descriptor, PooledFile
 from ._local import changed_while_read, open_file, require_unchanged
-from ._stream import BUFFER_BYTES
+from ._stream import BUFFER_BYTES, PositionedStream
 
 _COMPARED_BYTES = 4096
 
@@ -38,7 +38,7 @@ def _open_again(path: str, first: os.stat_result) -> io.FileIO:
     return file
 
 
-class LocalFile(io.RawIOBase):
+class LocalFile(PositionedStream):
     """Each read is followed by a look at the file's size and time."""
 
     def __init__(self, file: io.FileIO, share: Share | None = None) -> None:
@@ -46,27 +46,13 @@ class LocalFile(io.RawIOBase):
         self.status = os.fstat(file.fileno())
         reopen = functools.partial(_open_again, os.path.abspath(str(file.name)), self.status)
         self._file = PooledFile(file, reopen)
-        self._position = 0
         self._last_read = 0, b""
 
     def buffer_bytes(self, wanted: int) -> int:
         return self._share.buffer_bytes(wanted) if self._share else wanted
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.status.st_size)[whence]
-        if position < 0:
-            raise OSError(f"negative seek position {position}")
-        self._position = position
-        return position
+    def _end(self) -> int:
+        return self.status.st_size
 
     def readinto(self, buffer: Any) -> int:
         if self.closed:

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from .._importing import importing
+from . import _fsspec_instances  # noqa: F401  # Its hook must be in place before workers are forked.
+from ._access import ReadPlan
 from ._local import local_path, open_path
 from ._local_file import open_local
 from ._pipe import Pipe
-from ._remote import open_remote
 from ._stream import BUFFER_BYTES, adapt
-from .remote._stream import Plan
 
 __all__ = ["is_remote", "local_path", "open_path", "open_url"]
 
@@ -25,9 +26,12 @@ def open_url(
     url: str,
     options: Mapping[str, Any] | None = None,
     timeout: float | None = None,
-    plan: Plan = Plan.WHOLE,
+    plan: ReadPlan = ReadPlan.WHOLE,
 ) -> io.BufferedReader:
     if is_remote(url):
+        with importing:
+            from ._remote import open_remote
+
         return open_remote(url, options, timeout, plan)
     if (path := local_path(url)) is not None:
         return open_local(path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import io
 import itertools
@@ -11,21 +10,16 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import filelock
+
 from ..errors import ShardAudioError, ShardNotFoundError, StorageError
-from ._access import Access
 from ._local import HAS_LOCKS, local_path
 from ._redact import redact, redact_text
-from ._remote import list_remote, reaching, with_filesystem
-from .remote._clients import HTTP, own_filesystem, protocol_of
-from .remote._http import Http
-from .remote._loop import Job
-from .remote._retry import retrying
-
-# An upload to these becomes visible only once it is complete.
-_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss", "hf", "http", "https"}
+from .remote._filesystem import list_remote
+from .remote._write import move_remote, remove_remote, upload
 
 
 @contextlib.contextmanager
@@ -44,18 +38,17 @@ def writing(url: str) -> Iterator[None]:
 
 
 def lock(file: io.FileIO) -> bool | None:
-    """False if another holds the file; None where there are no locks. It ends with the process."""
+    """Try to lock a file until it is closed, or its process ends.
+
+    Returns:
+        True if that worked, False if another holds the lock, and None where there are no locks.
+    """
     if not HAS_LOCKS:
         return None
-    import fcntl
-
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        return filelock.lock_descriptor(file.fileno(), blocking=False)
     except OSError:
         return None
-    return True
 
 
 def _claim(stem: str, permissions: int) -> io.FileIO:
@@ -127,7 +120,7 @@ class Draft:
                 if self._send is not None:
                     self._send(self.path)
                 elif self._target is None:
-                    _upload(self.path, self.url, self._options)
+                    upload(self.path, self.url, self._options)
                 else:
                     self._rename(os.replace if may_replace else _rename_new, self._target)
         finally:
@@ -138,7 +131,7 @@ class Draft:
         try:
             with writing(self.url):
                 if (path := local_path(url)) is None:
-                    _upload(self.path, url, self._options)
+                    upload(self.path, url, self._options)
                 else:
                     self._rename(_move_file, path)
         finally:
@@ -182,90 +175,13 @@ def _move_file(source: str, target: str) -> None:
     shutil.move(source, target)
 
 
-def _is_object_store(filesystem: Any) -> bool:
-    names = filesystem.protocol
-    return not _OBJECT_STORES.isdisjoint([names] if isinstance(names, str) else names)
-
-
-def _make_folder_of(filesystem: Any, path: str) -> None:
-    if not _is_object_store(filesystem):
-        with contextlib.suppress(Exception):  # Some have no folders. A real failure recurs later.
-            filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-
-
-def _rename_remote(filesystem: Any, old: str, new: str) -> None:
-    from fsspec import AbstractFileSystem
-
-    if type(filesystem).mv is AbstractFileSystem.mv:  # It copies too, but takes `[` for a pattern.
-        filesystem.cp_file(old, new)
-        filesystem.rm_file(old)
-    else:
-        filesystem.mv(old, new)
-
-
-def _over_http(
-    url: str,
-    options: Mapping[str, Any] | None,
-    request: Callable[[Http], Coroutine[Any, Any, None]],
-    doing: str,
-) -> None:
-    """fsspec would send a POST of unstated length, or leave out the user's headers."""
-    access = Access(options, cache_size=0)
-
-    def attempt() -> None:
-        Job(request(Http(own_filesystem(url, access), url))).result()
-
-    retrying(url, access, attempt, doing)
-
-
-def write_remote(url: str, options: Mapping[str, Any] | None, data: bytes) -> None:
-    if protocol_of(url) in HTTP:
-        _over_http(url, options, lambda http: http.put(data), "writing")
-    else:
-        with_filesystem(url, options, lambda system, path: system.pipe_file(path, data), "writing")
-
-
-def _upload(source: str, url: str, options: Mapping[str, Any] | None) -> None:
-    async def put(http: Http) -> None:
-        with open(source, "rb") as file:
-            await http.put(file)
-
-    if protocol_of(url) in HTTP:
-        _over_http(url, options, put, "writing")
-    else:
-        with_filesystem(url, options, functools.partial(_put_file, source), "writing")
-
-
-def _put_file(source: str, filesystem: Any, path: str) -> None:
-    if _is_object_store(filesystem):
-        filesystem.put_file(source, path)
-        return
-    folder, slash, name = path.rpartition("/")
-    temporary = f"{folder}{slash}.{name}.{os.urandom(8).hex()}.partial"
-    _make_folder_of(filesystem, path)
-    try:
-        filesystem.put_file(source, temporary)
-        _rename_remote(filesystem, temporary, path)
-    except BaseException:
-        with contextlib.suppress(Exception):
-            filesystem.rm_file(temporary)
-        raise
-
-
 def remove(url: str, options: Mapping[str, Any] | None = None) -> None:
     """A file that is not there is no error."""
     if (path := local_path(url)) is not None:
         with writing(url), contextlib.suppress(FileNotFoundError):
             os.remove(path)
-        return
-    with reaching(url, options, doing="removing") as (filesystem, path):
-        filesystem.invalidate_cache(path)
-        if not filesystem.exists(path):
-            return
-        if protocol_of(url) in HTTP:
-            _over_http(url, options, Http.delete, "removing")
-        else:
-            filesystem.rm_file(path)
+    else:
+        remove_remote(url, options)
 
 
 def move(source: str, target: str, options: Mapping[str, Any] | None = None) -> None:
@@ -273,13 +189,8 @@ def move(source: str, target: str, options: Mapping[str, Any] | None = None) -> 
     if (path := local_path(source)) is not None:
         with writing(target):
             _move_file(path, local_path(target) or target)
-        return
-    with reaching(source, options, doing="moving") as (_, old):
-        pass
-    with reaching(target, options, doing="writing") as (filesystem, new):
-        filesystem.invalidate_cache()
-        _make_folder_of(filesystem, new)
-        _rename_remote(filesystem, old, new)
+    else:
+        move_remote(source, target, options)
 
 
 def names_in(folder: str, options: Mapping[str, Any] | None = None) -> list[str]:

@@ -6,10 +6,16 @@ import io
 import os
 import stat
 import threading
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ._local import require_unchanged
-from ._stream import BUFFER_BYTES, adapt, can_seek
+from ._stream import BUFFER_BYTES, PositionedStream, adapt, can_seek
+
+
+class Version(NamedTuple):
+    size: int
+    stamp: str
+    """A modification time or an ETag."""
 
 
 class Ranges(Protocol):
@@ -41,28 +47,17 @@ class LocalRanges:
             return self._file.read(count)
 
 
-class Window(io.RawIOBase):
+class Window(PositionedStream):
     """A seekable stream of `size` bytes from `start`, with a position of its own."""
 
     def __init__(self, ranges: Ranges, start: int, size: int, name: str | None = None) -> None:
         self._ranges = ranges
         self._start = start
         self._size = size
-        self._position = 0
         self.name = name
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError(f"negative seek position {position}")
-        self._position = position
-        return position
+    def _end(self) -> int:
+        return self._size
 
     def read(self, size: int | None = -1) -> bytes:
         if self.closed:

@@ -34,6 +34,34 @@ def can_seek(stream: Any) -> bool:
     return True
 
 
+class PositionedStream(io.RawIOBase):
+    """A stream whose position is only a number, at which a subclass reads. A seek costs nothing."""
+
+    _position = 0
+
+    def _end(self) -> int:
+        raise NotImplementedError
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self._end()
+        if offset < 0:
+            raise OSError(f"negative seek position {offset}")
+        self._position = offset
+        return offset
+
+
 class _Adapter(io.RawIOBase):
     def __init__(self, stream: Any, seekable: bool, owner: object) -> None:
         self._stream = stream

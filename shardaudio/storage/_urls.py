@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 
 from braceexpand import braceexpand
 
+from .._importing import importing
 from .._limits import URLS
 from ..errors import ShardError, ShardNotFoundError
 from ._local import local_path
 from ._redact import name_in_errors
-from ._remote import glob_remote
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -145,6 +145,9 @@ def _expand_wildcards(url: str, options: Mapping[str, Any] | None) -> list[str]:
     elif url.startswith("pipe:") or not _WILDCARD.search(_HTTP_LINK.sub("", url)):
         return [url]
     else:
+        with importing:
+            from .remote._filesystem import glob_remote
+
         matches = glob_remote(url, options)
     matches = [match for match in matches if not re.search(rf"\{INDEX_SUFFIX}(::|$)", match)]
     if not matches:

@@ -8,6 +8,6 @@ def hasty(monkeypatch):
     """Shortens the waits between attempts, and the least time before giving up."""
     monkeypatch.setattr(_retry, "_FIRST_PAUSE_SECONDS", 0.002)
     monkeypatch.setattr(_retry, "_LONGEST_PAUSE_SECONDS", 0.05)
-    monkeypatch.setattr(_retry, "LEAST_PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(_retry, "LEAST_BUDGET_SECONDS", 1.0)
     monkeypatch.setattr(_retry, "FIRST_CONTACT_SECONDS", 0.1)
-    monkeypatch.setattr(_retry, "servers_heard", set())
+    _retry.servers_heard.clear()

@@ -17,7 +17,7 @@ import shardaudio as sa
 from shardaudio.storage import _budget
 from shardaudio.storage._access import Access
 from shardaudio.storage.remote import _retry
-from shardaudio.storage.remote._failures import RefusedError
+from shardaudio.storage.remote._failures import HttpStatusError
 
 MEMBERS, OTHER_MEMBERS = random_members(12), random_members(12, seed=1)
 TAR, OTHER_TAR = tar_bytes(MEMBERS), tar_bytes(OTHER_MEMBERS)
@@ -322,8 +322,8 @@ def test_a_retry_after_beyond_the_budget_is_waited_out(protocol, caplog):
 def test_retry_after_may_be_minutes_or_a_date():
     date = email.utils.formatdate(time.time() + 300, usegmt=True)
     for value in ["300", date]:
-        patience = _retry.Patience("http://host/a.tar", Access())
-        pause = patience.pause_after(RefusedError(503, {"retry-after": value}))
+        patience = _retry.RetryBudget("http://host/a.tar", Access())
+        pause = patience.pause_after(HttpStatusError(503, {"retry-after": value}))
         assert pause == pytest.approx(300, abs=30)
 
 

@@ -13,7 +13,7 @@ import shardaudio as sa
 from shardaudio import datapipes
 from shardaudio.index import _lookup
 from shardaudio.storage._address import Address
-from shardaudio.storage._remote import _url_of
+from shardaudio.storage.remote._filesystem import _url_of
 
 MEMBERS = random_members(6)
 TAR, ZIP = tar_bytes(MEMBERS), zip_bytes(MEMBERS)

@@ -46,7 +46,7 @@ def test_every_kind_of_fault_resumes_at_the_byte(protocol):
 @pytest.mark.parametrize("kind", ["drop", "reset"])
 def test_progress_resets_the_budget(protocol, kind, monkeypatch):
     """The transfer outlasts the budget of 1 s, and no connection lasts 10 kB."""
-    monkeypatch.setattr(_retry, "PATIENCE_TIMEOUTS", 0)
+    monkeypatch.setattr(_retry, "BUDGET_TIMEOUTS", 0)
     with Remote(
         protocol, {"a.tar": TAR}, faults=lambda _: Fault(kind, 9_999), delay=0.02
     ) as remote:

@@ -17,6 +17,8 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+import filelock
+
 from .._descriptors import Descriptor, PooledFile
 from ._file import CopyReader, CopyWriter, DamagedCopyError, Identity, file_bytes
 
@@ -26,6 +28,7 @@ _LOCK_SECONDS = 10
 
 
 def is_being_filled(file: io.FileIO | Descriptor) -> bool:
+    """It takes a shared lock, which filelock lacks, so that two askers never see each other."""
     try:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -71,7 +74,7 @@ class Claim:
         if self.writer is not None:
             with contextlib.suppress(OSError), self.writer.file as file:
                 _remove(self.path + _PART, file)
-                fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may hold the file open.
+                filelock.unlock_descriptor(file.fileno())  # A forked child may hold the file open.
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class CacheFolder:
     limit: int | None
 
     async def claim(self, identity: Identity, may_fill: bool = True) -> Claim | None:
-        """None if there is no copy, and no room or leave to fill one."""
+        """None if there is no copy, and none is to be filled or there is no room for it."""
         url, version, size = identity
         name = f"{url.hex()}-{version.hex()}-{size}.sacache"
         path = os.path.join(self.path, name)
@@ -96,24 +99,21 @@ class CacheFolder:
             if found or not (may_fill and has_room):
                 return found
             writer = CopyWriter(io.FileIO(path + _PART, "x"), identity)
-            fcntl.flock(writer.file, fcntl.LOCK_EX)
+            filelock.lock_descriptor(writer.file.fileno())
             return Claim(path, _reader_of(io.FileIO(path + _PART), path, identity), writer)
 
     @contextlib.asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
         folder, deadline = os.open(self.path, os.O_RDONLY), time.monotonic() + _LOCK_SECONDS
         try:
-            while True:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
+            while not filelock.lock_descriptor(folder, blocking=False):
                 if time.monotonic() > deadline:
                     raise TimeoutError("another process keeps it locked")
                 await asyncio.sleep(0.002)
             yield
         finally:
             with contextlib.suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_UN)
+                filelock.unlock_descriptor(folder)
             os.close(folder)
 
     def _follow(self, path: str, identity: Identity) -> Claim | None:

@@ -14,7 +14,7 @@ import hashlib
 import threading
 import time
 
-from .._access import TIMEOUT_SECONDS
+from .._access import TIMEOUT_SECONDS, ReadPlan
 from .._budget import Share
 from .._redact import public_options, redact
 from .._warn import warn_once, warn_uncached
@@ -22,7 +22,7 @@ from ..remote._clients import HTTP, S3, protocol_of
 from ..remote._loop import Job
 from ..remote._object import RemoteObject
 from ..remote._piecewise_stream import stream_within
-from ..remote._stream import ObjectStream, Plan
+from ..remote._stream import ObjectStream
 from ..remote._transport import Transport
 from ._file import BLOCK_BYTES, DamagedCopyError, Identity, file_bytes
 from ._folder import CacheFolder, Claim, is_being_filled
@@ -58,7 +58,11 @@ class _Attempt:
     def __init__(self, remote: RemoteObject, folder: CacheFolder) -> None:
         self.claim: Claim | None = None
         self.is_settled = threading.Event()
-        self.is_filling = self.is_awaited = self._is_closed = False
+        """Set once it is known whether there is a copy to read."""
+        self.is_filling = False
+        self.is_awaited = False
+        """A reader waits for it, so its retries are limited."""
+        self._is_closed = False
         self.is_queued = False
         """It waits for its turn to fill. Meanwhile, the shard is read from the server."""
         self.error: Exception | None = None
@@ -133,14 +137,15 @@ class _Attempt:
 
 
 class CachedStream(ObjectStream):
-    def __init__(self, remote: RemoteObject, plan: Plan, share: Share) -> None:
+    def __init__(self, remote: RemoteObject, plan: ReadPlan, share: Share) -> None:
         super().__init__(remote)
         self._plan, self._share = plan, share
         self._folder = CacheFolder(str(remote.access.cache_dir), remote.access.cache_size)
         self._direct: ObjectStream | None = None
         self._first_passed: int | None = None
+        """The lowest position that was read from the server, because the fill had not got there."""
         self._attempts = 1
-        self._attempt: _Attempt | None = None
+        self._attempt: _Attempt | None = None  # `close` needs it even if the next line raises.
         self._attempt = _Attempt(remote, self._folder)
 
     def wait_until_open(self) -> None:
@@ -165,8 +170,8 @@ class CachedStream(ObjectStream):
                 self._first_passed = min(position, self._first_passed or position)
                 break
         if self._direct is None:
-            is_whole = self._plan is Plan.WHOLE and not position
-            plan = Plan.WHOLE if is_whole else Plan.SEEK
+            is_whole = self._plan is ReadPlan.WHOLE and not position
+            plan = ReadPlan.WHOLE if is_whole else ReadPlan.SEEK
             self._direct = stream_within(self._share, self._remote, plan)
         return self._direct.read_some(position, count)
 
@@ -216,11 +221,9 @@ class CachedStream(ObjectStream):
         return None
 
     def _start_over(self) -> None:
-        is_hopeless = self._attempts == _MOST_ATTEMPTS or (
-            self._attempt and self._attempt.disk_error
-        )
+        has_disk_failed = self._attempt is not None and self._attempt.disk_error is not None
         self._go_direct()
-        if not is_hopeless:
+        if self._attempts < _MOST_ATTEMPTS and not has_disk_failed:
             self._attempts += 1
             self._attempt = _Attempt(self._remote, self._folder)
 
@@ -257,11 +260,8 @@ class CachedStream(ObjectStream):
             if (now := attempt.claim.reader.filled()) != filled:
                 filled, since = now, time.monotonic()
             is_behind = filled + BLOCK_BYTES < self._first_passed
-            if (
-                is_behind
-                or self._plan is not Plan.WHOLE
-                or time.monotonic() - since > _FINISH_SECONDS
-            ):
+            has_stalled = time.monotonic() - since > _FINISH_SECONDS
+            if is_behind or has_stalled or self._plan is not ReadPlan.WHOLE:
                 return
             time.sleep(0.002)
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from ...errors import StorageError
 from .._access import TIMEOUT_SECONDS, Access
+from .._fsspec_instances import forget_all
 from ._http_session import http_session
-from ._instances import forget_all
 from ._loop import Job, event_loop
 
 HTTP, S3, HUB = ("http", "https"), ("s3", "s3a"), "hf"
@@ -105,7 +105,8 @@ def _make_own(protocol: str, access: Access, is_versioned: bool) -> Any:
     options["config_kwargs"] |= {"retries": {"total_max_attempts": 1}, "max_pool_connections": 4096}
     filesystem = kind(**options | ({"version_aware": True} if is_versioned else {}))
     filesystem.retries = 1
-    # `glob` would take a folder that it failed to list for an empty one.
+    # `glob` would take a folder that it failed to list for an empty one, and passes on no
+    # `on_error`. Guarded by test_a_listing_that_fails_in_part_hides_no_shard.
     filesystem._walk = functools.partial(filesystem._walk, on_error=raise_unless_missing)
     return filesystem
 
@@ -120,19 +121,22 @@ def drop_idle_connections() -> None:
 
 async def _drop_idle() -> None:
     for (loop, _), filesystem in list(_own.items()):
-        # Neither library has a public way. Failing this, a connection expires in 15 s.
+        if loop is not event_loop():
+            continue
+        # Neither library has a public way but a new client. Failing this, a connection expires in
+        # 15 s. Guarded by test_a_finished_pass_leaves_no_connection.
         with contextlib.suppress(AttributeError, TypeError, ValueError):
-            for session in _sessions_of(filesystem) if loop is event_loop() else ():
+            for session in await _sessions_of(filesystem):
                 for pooled in session.connector._conns.values():
                     for connection, _ in pooled:
                         connection.close()
     await asyncio.sleep(0)  # Sockets close in the loop's next round.
 
 
-def _sessions_of(filesystem: Any) -> list[Any]:
+async def _sessions_of(filesystem: Any) -> list[Any]:
     if hasattr(filesystem, "_s3"):
         return list(filesystem._s3._endpoint.http_session._sessions.values())
-    return [filesystem._session]
+    return [await filesystem.set_session()]
 
 
 def raise_unless_missing(error: Exception) -> None:
@@ -162,7 +166,7 @@ def _with_our_settings(
     return options | {name: theirs | ours if timeout else ours | theirs}
 
 
-def stock_filesystem(url: str, access: Access, **extra: Any) -> tuple[Any, str]:
+def fsspec_filesystem(url: str, access: Access, **extra: Any) -> tuple[Any, str]:
     """Any URL's filesystem as fsspec makes it, with its own retries, and the path in it."""
     import fsspec
 

@@ -18,31 +18,38 @@ from .._redact import redact, redact_text
 from ._clients import HTTP, HUB, S3, last_protocol
 
 
-class Outlook(enum.Enum):
-    FINAL = enum.auto()
-    PASSING = enum.auto()
-    DOUBTFUL = enum.auto()
+class FailureKind(enum.Enum):
+    PERMANENT = enum.auto()
+    TRANSIENT = enum.auto()
+    UNCERTAIN = enum.auto()
     """An outage if the server has answered before, and else most likely a wrong address."""
     STALE_KEYS = enum.auto()
-    """Final, unless a new S3 client finds newer keys."""
+    """Permanent, unless a new S3 client finds newer keys."""
 
 
 class Failure(NamedTuple):
     error: StorageError
-    outlook: Outlook
+    kind: FailureKind
     cause: str
     wait_seconds: float = 0
     """As the server asked."""
 
 
-class RefusedError(Exception):
+class Refusal(NamedTuple):
+    status: int
+    code: str
+    """The server's name for the cause, such as "ExpiredToken", or empty."""
+    headers: Mapping[str, str]
+
+
+class HttpStatusError(Exception):
     """A reply with an HTTP status that is no success."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         self.status, self.headers = status, headers
 
 
-_PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
 _STALE_CODES = {
     "ExpiredToken",
     "InvalidAccessKeyId",
@@ -91,7 +98,7 @@ _BROKEN_CONNECTION = {
     "TransportError",  # httpx's
 }
 # paramiko's errors and ftplib's for a session that was cut are no OSError.
-_DOUBTFUL = {
+_UNCERTAIN = {
     "CredentialRetrievalError",
     "EOFError",
     "OSError",
@@ -99,7 +106,7 @@ _DOUBTFUL = {
     "SSHException",
     "error_temp",
 }
-_FINAL = {
+_PERMANENT = {
     "AuthenticationException",
     "BadHostKeyException",
     "InvalidURL",
@@ -120,28 +127,26 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or getattr(error, "kwargs", {}).get("error")
 
 
-def refusal_in(error: BaseException) -> tuple[int, str, Mapping[str, str]] | None:
-    """The HTTP status, the server's name for it, and the reply's headers."""
+def refusal_in(error: BaseException) -> Refusal | None:
+    """The server's reply, if that is what the error is about."""
     for each in _chain(error):
         response = getattr(each, "response", None)
         if isinstance(response, dict) and "HTTPStatusCode" in response.get("ResponseMetadata", ()):
-            details, code = (
-                response["ResponseMetadata"],
-                response.get("Error", {}).get("Code") or "",
-            )
+            details = response["ResponseMetadata"]
+            code = response.get("Error", {}).get("Code") or ""
             name = code if code.isalpha() else ""
-            return details["HTTPStatusCode"], name, details.get("HTTPHeaders", {})
+            return Refusal(details["HTTPStatusCode"], name, details.get("HTTPHeaders", {}))
         if type(each.__cause__).__module__ == "aiohttp.http_exceptions":
             return None  # aiohttp gives a reply that it cannot parse the status 400.
         if type(each) is OSError and str(each).startswith("Forbidden: "):
-            return 403, "", {}  # gcsfs keeps no more than that of the reply.
+            return Refusal(403, "", {})  # gcsfs keeps no more than that of the reply.
         for reply in (each, response):
             statuses = (getattr(reply, name, None) for name in ("status", "status_code", "code"))
             status = next((status for status in statuses if isinstance(status, int)), 0)
             if 300 <= status < 600:
                 headers = getattr(reply, "headers", None) or {}
                 code = headers.get("x-error-code", "")  # the hub's
-                return status, code if code.isalpha() else "", headers
+                return Refusal(status, code if code.isalpha() else "", headers)
     return None
 
 
@@ -150,22 +155,24 @@ def diagnose(
 ) -> Failure:
     """The result holds no credentials, and no reference to `error`, which may."""
     if isinstance(error, StorageError):
-        failure = Failure(error, Outlook.FINAL, str(error))
+        failure = Failure(error, FailureKind.PERMANENT, str(error))
     elif refusal := refusal_in(error):
         is_tunnel = any(type(each).__name__ == "ClientHttpProxyError" for each in _chain(error))
-        failure = _refused(*refusal, url, doing, is_proxy=is_tunnel or refusal[0] == 407)
+        failure = _refused(refusal, url, doing, is_proxy=is_tunnel or refusal.status == 407)
     else:
         failure = _failed(error, url, options, doing)
     failure.error.url = failure.error.url or redact(url)
     return failure
 
 
-def _refused(
-    status: int, code: str, headers: Mapping[str, str], url: str, doing: str, is_proxy: bool
-) -> Failure:
-    cause, outlook, protocol = f"{status} {code}".strip(), Outlook.FINAL, last_protocol(url)
-    is_passing = status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING_CODES
-    if is_proxy and not is_passing:
+def _refused(refusal: Refusal, url: str, doing: str, is_proxy: bool) -> Failure:
+    status, code, headers = refusal
+    cause, protocol = f"{status} {code}".strip(), last_protocol(url)
+    kind = FailureKind.PERMANENT
+    is_transient = (
+        status in (408, 429) or (status >= 500 and status != 501) or code in _TRANSIENT_CODES
+    )
+    if is_proxy and not is_transient:
         error = StorageError(f"{doing} failed: the proxy answered {cause}. Check {_PROXY}.")
     # The hub hides whether a repository exists from those who are not logged in.
     elif status == 404 or (protocol == HUB and status == 401 and code != "GatedRepo"):
@@ -174,7 +181,7 @@ def _refused(
             fix += " A private repository needs HF_TOKEN, or `hf auth login`."
         error = ShardNotFoundError(f"it was not found ({cause}). {fix}")
     elif protocol in S3 and code in _STALE_CODES:
-        outlook = Outlook.STALE_KEYS
+        kind = FailureKind.STALE_KEYS
         error = StorageError(f"access was denied ({cause}). {_STALE_ADVICE}")
     elif status in (401, 403):
         fix = _ADVICE_BY_CODE.get(code) or _advice_on_denial(protocol)
@@ -184,14 +191,14 @@ def _refused(
             f"{doing} failed: the server answered {cause}. Check the URL, the endpoint and the "
             "server."
         )
-        if is_passing:
-            outlook = Outlook.PASSING
+        if is_transient:
+            kind = FailureKind.TRANSIENT
         elif protocol in S3 and status == 400 and not code:  # A reply to HEAD names no cause.
-            outlook = Outlook.STALE_KEYS
+            kind = FailureKind.STALE_KEYS
     error.status = status
     reset = _HUB_RESET.search(headers.get("ratelimit", "")) if status == 429 else None
     wait = _seconds(headers.get("retry-after") or (reset[1] if reset else ""))
-    return Failure(error, outlook, f"status {cause}", wait)
+    return Failure(error, kind, f"status {cause}", wait)
 
 
 def _advice_on_denial(protocol: str) -> str:
@@ -224,9 +231,9 @@ def _failed(error: Exception, url: str, options: Mapping[str, Any] | None, doing
     chain = list(_chain(error))
     # Over HTTP, fsspec calls every failure FileNotFoundError, and keeps the real one as its cause.
     shown = chain[1] if isinstance(error, FileNotFoundError) and chain[1:] else error
-    names = {kind.__name__ for each in chain for kind in type(each).__mro__}
+    names = {base.__name__ for each in chain for base in type(each).__mro__}
     cause = redact_text(f"{type(shown).__name__}: {shown}".removesuffix(": "), options, url)
-    outlook, fix = Outlook.FINAL, "Check the URL, the server and storage_options."
+    kind, fix = FailureKind.PERMANENT, "Check the URL, the server and storage_options."
     protocol = url.rpartition("::")[2].partition("://")[0]
     if isinstance(error, ImportError) and protocol in _PACKAGES:
         package, extra = _PACKAGES[protocol]
@@ -236,10 +243,10 @@ def _failed(error: Exception, url: str, options: Mapping[str, Any] | None, doing
             "Give key and secret in storage_options, or set AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY. For a public bucket, pass storage_options={'anon': True}."
         )
-    elif names & _FINAL:
+    elif names & _PERMANENT:
         pass
     elif names & _NO_CONNECTION:
-        outlook = Outlook.DOUBTFUL
+        kind = FailureKind.UNCERTAIN
         address = (
             "endpoint_url or AWS_ENDPOINT_URL" if protocol in S3 else "the URL's host and port"
         )
@@ -247,11 +254,11 @@ def _failed(error: Exception, url: str, options: Mapping[str, Any] | None, doing
             address = _PROXY
         fix = f"The server cannot be reached. Check {address}, and that it is running."
     elif names & _BROKEN_CONNECTION:
-        outlook, fix = Outlook.PASSING, "Check the server and the network."
+        kind, fix = FailureKind.TRANSIENT, "Check the server and the network."
         if "TimeoutError" in names:
             cause = f"timed out; {cause}"
     elif isinstance(error, FileNotFoundError):
-        return Failure(ShardNotFoundError("it was not found. Check the URL."), outlook, cause)
-    elif names & _DOUBTFUL:
-        outlook = Outlook.DOUBTFUL
-    return Failure(StorageError(f"{doing} failed ({cause}). {fix}"), outlook, cause)
+        return Failure(ShardNotFoundError("it was not found. Check the URL."), kind, cause)
+    elif names & _UNCERTAIN:
+        kind = FailureKind.UNCERTAIN
+    return Failure(StorageError(f"{doing} failed ({cause}). {fix}"), kind, cause)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ._failures import RefusedError
+from ._failures import HttpStatusError
 from ._reply import Body, Head, Response, parse_head, range_header
 
 _READ, _WRITTEN = (200, 203, 206), range(200, 300)
@@ -37,7 +37,7 @@ class Http:
         answer = response if response.method == method else response.history[-1]
         if answer.status not in (_READ if method in ("GET", "HEAD") else _WRITTEN):
             response.close()
-            raise RefusedError(answer.status, answer.headers)
+            raise HttpStatusError(answer.status, answer.headers)
         has_left = response.history and response.url.origin() != response.history[0].url.origin()
         self.redirected_to = str(response.url) if has_left else None
         return response
@@ -50,7 +50,7 @@ class Http:
         try:
             response = await self._request("GET", {"Range": range_header(start, stop)})
             head = parse_head(response.status, response.headers)
-        except RefusedError as refusal:
+        except HttpStatusError as refusal:
             # Most servers without ranges ignore the header. A few refuse it.
             if refusal.status not in (400, 501) and (refusal.status, start) != (416, 0):
                 raise

@@ -36,6 +36,10 @@ class Hub:
             hub = fsspec.filesystem("hf", **options_for("hf", access), skip_instance_cache=True)
             hub.isdir = lambda path: False  # `url` would list the folder to find out.
             _hubs.setdefault(key, (hub, threading.Lock()))
+        # It is documented, but not marked as exported.
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        self._build_headers = build_hf_headers
 
     def _locate(self) -> Http:
         hub, lock = _hubs[self._key]
@@ -45,7 +49,7 @@ class Hub:
             except FileNotFoundError:
                 hub.invalidate_cache()  # or a repository would stay missing after a login
                 raise
-        return Http(self._client, url, self._step_bytes, hub._api._build_hf_headers())
+        return Http(self._client, url, self._step_bytes, self._build_headers(token=hub.token))
 
     async def _download(self) -> Http:
         return await asyncio.wait_for(in_thread(self._locate), self._timeout)

@@ -25,7 +25,9 @@ _CANCEL_SECONDS = 2
 _current: dict[str, asyncio.AbstractEventLoop] = {}
 _inherited: list[object] = []  # held, so that a child finalises none
 _tasks: set[asyncio.Task[Any]] = set()
-_errand: contextvars.ContextVar[Errand[Any] | None] = contextvars.ContextVar("errand", default=None)
+_current_call: contextvars.ContextVar[BackgroundCall[Any] | None] = contextvars.ContextVar(
+    "current_call", default=None
+)
 
 
 def _after_fork() -> None:
@@ -84,8 +86,8 @@ class Job(Generic[T]):
 
     def result(self) -> T:
         try:
-            if errand := _errand.get():
-                errand.attend(self)
+            if call := _current_call.get():
+                call.wait_for_job(self)
             self._has_ended.wait()
         except BaseException:
             self.cancel()
@@ -106,7 +108,7 @@ class Job(Generic[T]):
             self._loop.call_later(_CANCEL_SECONDS / 4, self._insist)
 
 
-class Errand(Generic[T]):
+class BackgroundCall(Generic[T]):
     """Blocking code on a thread of its own. Cancelling it fails the jobs that it waits for."""
 
     def __init__(self, function: Callable[[], T]) -> None:
@@ -114,18 +116,18 @@ class Errand(Generic[T]):
         self._job: Job[Any] | None = None
         self._is_cancelled = False
         self._thread = threading.Thread(
-            None, self._run, "shardaudio-errand", [function], daemon=True
+            None, self._run, "shardaudio-background", [function], daemon=True
         )
         self._thread.start()
 
     def _run(self, function: Callable[[], T]) -> None:
-        _errand.set(self)
+        _current_call.set(self)
         try:
             self.future.set_result(function())
         except BaseException as error:
             self.future.set_exception(error)
 
-    def attend(self, job: Job[Any]) -> None:
+    def wait_for_job(self, job: Job[Any]) -> None:
         self._job = job
         if self._is_cancelled:
             raise asyncio.CancelledError

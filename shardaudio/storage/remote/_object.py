@@ -6,25 +6,20 @@ import asyncio
 import contextlib
 import zlib
 from collections.abc import AsyncGenerator, Callable
-from typing import NamedTuple
 
 from ...errors import StorageError
 from .._access import Access
+from .._ranges import Version
+from .._retry_stats import RetryCount
 from ._clients import HUB, is_http, protocol_of
-from ._failures import Outlook, diagnose, refusal_in
+from ._failures import FailureKind, diagnose, refusal_in
 from ._reply import Head, is_date, replaced
-from ._retry import Patience, RetryCount
+from ._retry import RetryBudget
 from ._transport import Transport, transport_for
 
 _STEP_BYTES = 4 << 20
 _OVERLAP_BYTES = 4096
 _PAST_THE_END, _SERVER_ERROR = 416, 500
-
-
-class Version(NamedTuple):
-    size: int
-    stamp: str
-    """A modification time or an ETag."""
 
 
 def _always() -> bool:
@@ -39,7 +34,7 @@ class RemoteObject:
         url: str,
         access: Access,
         version: Version | None = None,
-        tally: RetryCount | None = None,
+        retry_count: RetryCount | None = None,
         step_bytes: int = _STEP_BYTES,
     ) -> None:
         self.url = url
@@ -48,7 +43,7 @@ class RemoteObject:
         self.stamp: str | None = version.stamp if version else None
         self.has_ranges: bool | None = None
         self._is_weak: bool | None = None
-        self._tally = tally
+        self._retry_count = retry_count
         self._step_bytes = step_bytes
 
     @property
@@ -84,23 +79,23 @@ class RemoteObject:
         self, transport: Transport, is_awaited: Callable[[], bool] = _always
     ) -> None:
         """Learn the version, if the server states one, without fetching the object."""
-        patience = Patience(self.url, self.access, self._tally)
+        budget = RetryBudget(self.url, self.access, self._retry_count)
         while not (is_http(self.url) and "?" in self.url):  # A URL is signed for GET alone.
             was_awaited = is_awaited()
             try:
                 head = await transport.head()
             except Exception as error:
                 failure = diagnose(error, self.url, self.access.storage_options)
-                is_refused = failure.outlook in (Outlook.FINAL, Outlook.STALE_KEYS)
+                is_refused = failure.kind in (FailureKind.PERMANENT, FailureKind.STALE_KEYS)
                 if is_refused and failure.error.status != 404:
                     break  # Some servers lack HEAD, and only the reply to a GET gives a reason.
-                pause = patience.pause_after(error, was_awaited and is_awaited())
+                pause = budget.pause_after(error, was_awaited and is_awaited())
                 if failure.error.status == _SERVER_ERROR:
                     break  # Others crash on it.
             else:
                 if not head.size or head.stamp == head.modified:
                     break  # The reply to a GET may have the ETag that this one lacks.
-                patience.progress()
+                budget.progress()
                 self._pin(head)
                 self.has_ranges = head.has_ranges or None
                 return
@@ -121,38 +116,41 @@ class RemoteObject:
 
         With `may_overrun`, an object that allows no pieces is read to the end.
         """
-        patience = Patience(self.url, self.access, self._tally)
-        seen = _Seen(start)
-        while not self._is_past(seen.end, stop):
-            first, before, was_awaited = seen.resume_at(), seen.end, is_awaited()
+        budget = RetryBudget(self.url, self.access, self._retry_count)
+        delivered = _Delivered(start)
+        while not self._is_past(delivered.end, stop):
+            first, before, was_awaited = delivered.resume_at(), delivered.end, is_awaited()
             try:
                 head, body = await transport.get(first, stop)
                 with contextlib.closing(body):
                     self._accept(head, first, stop)
                     stop = None if may_overrun and not self.allows_pieces else stop
-                    if not seen.restart(head, first, self._vouches(head)):
+                    if not delivered.restart(head, first, self._vouches(head)):
                         continue
-                    while not self._is_past(seen.end, stop) and (data := await body.read()):
-                        if data := seen.take(data, stop):
-                            patience.progress()
+                    while not self._is_past(delivered.end, stop) and (data := await body.read()):
+                        if data := delivered.take(data, stop):
+                            budget.progress()
                             yield data
-                if self.size is None and not self._is_past(seen.end, stop):
+                if self.size is None and not self._is_past(delivered.end, stop):
                     # Where only a closed connection marks the end, it may be a drop. It is
                     # believed when a second reply ends at the same byte.
-                    if seen.reached == seen.end and (head.marks_end or seen.end == before):
-                        self.size = seen.end
-                    elif head.marks_end and seen.reached < start:
-                        self.size = seen.reached
-                if seen.end == before and not self._is_past(seen.end, stop):
+                    if delivered.reached == delivered.end and (
+                        head.marks_end or delivered.end == before
+                    ):
+                        self.size = delivered.end
+                    elif head.marks_end and delivered.reached < start:
+                        self.size = delivered.reached
+                if delivered.end == before and not self._is_past(delivered.end, stop):
                     raise ConnectionError("the reply ended early")
                 continue
             except Exception as error:
-                if (refusal_in(error) or [None])[0] == _PAST_THE_END:
+                refusal = refusal_in(error)
+                if refusal and refusal.status == _PAST_THE_END:
                     if self.size is None:
                         self.size = first if first == 0 or first > start else None
                         return
                     error = replaced()
-                pause = patience.pause_after(error, was_awaited and is_awaited())
+                pause = budget.pause_after(error, was_awaited and is_awaited())
             await asyncio.sleep(pause)
 
     def _is_past(self, position: int, stop: int | None) -> bool:
@@ -173,7 +171,7 @@ class RemoteObject:
         self.has_ranges = head.has_ranges and is_honoured
 
 
-class _Seen:
+class _Delivered:
     """What a transfer has passed on, so that a new reply is cut to fit.
 
     Unless all replies vouch for one version, the bytes that come twice must be the same. Those are

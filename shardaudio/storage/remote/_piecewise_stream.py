@@ -5,25 +5,26 @@ It is fetched in small pieces, one ahead of its reader, and holds no connection 
 
 from __future__ import annotations
 
+from .._access import ReadPlan
 from .._budget import MOST_STREAMS, Share
 from ._fetch import Fetch
 from ._loop import running_jobs
 from ._object import RemoteObject
-from ._stream import ObjectStream, Plan, RemoteStream
+from ._stream import ObjectStream, RemoteStream
 
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 15, 1 << 20
 
 
-def stream_within(share: Share, remote: RemoteObject, plan: Plan) -> ObjectStream:
+def stream_within(share: Share, remote: RemoteObject, plan: ReadPlan) -> ObjectStream:
     return (RemoteStream if share.may_stream else PiecewiseStream)(remote, plan, share)
 
 
 class PiecewiseStream(ObjectStream):
-    def __init__(self, remote: RemoteObject, plan: Plan, share: Share) -> None:
+    def __init__(self, remote: RemoteObject, plan: ReadPlan, share: Share) -> None:
         super().__init__(remote)
         self._share = share
         self._piece: Fetch | None = None
-        self._next = self._fetch_early(0) if plan is Plan.WHOLE else None
+        self._next = self._fetch_early(0) if plan is ReadPlan.WHOLE else None
 
     def read_some(self, position: int, count: int) -> memoryview:
         piece = self._piece = self._piece_for(position, count)

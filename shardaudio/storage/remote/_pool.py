@@ -10,31 +10,35 @@ import weakref
 from typing import Any
 
 from .._access import Access
-from ._clients import protocol_of, settings_token, stock_filesystem
+from ._clients import fsspec_filesystem, protocol_of, settings_token
 from ._loop import event_loop
 
 _idle: dict[object, list[Any]] = {}
 
 
-class Loan:
-    """A URL's filesystem and path. The filesystem goes back when this is dropped."""
+class FilesystemLease:
+    """A URL's filesystem and path. The filesystem goes back to the pool when this is dropped.
+
+    With `is_fresh`, it is a new one and not one from the pool.
+    """
 
     def __init__(self, url: str, access: Access, is_fresh: bool) -> None:
         import fsspec
-        from fsspec.utils import tokenize
 
-        self._return: weakref.finalize[[Any], Loan] | None = None
+        self._return: weakref.finalize[[Any], FilesystemLease] | None = None
         kind = fsspec.get_filesystem_class(protocol_of(url)) if protocol_of(url) else None
         if kind is None or kind.async_impl or not kind.cachable:
-            self.filesystem, self.path = stock_filesystem(url, access)
+            self.filesystem, self.path = fsspec_filesystem(url, access)
             return
-        key = event_loop(), kind, tokenize(kind._get_kwargs_from_urls(url)), settings_token(access)
+        self.path = fsspec.core.strip_protocol(url)
+        # The rest of the URL names the server and the login.
+        before_path, _, after_path = url.rpartition(self.path or url)
+        key = event_loop(), kind, before_path, after_path, settings_token(access)
         idle = _idle.setdefault(key, [])
         try:
             self.filesystem = ([] if is_fresh else idle).pop()
-        except IndexError:
-            self.filesystem, _ = stock_filesystem(url, access, skip_instance_cache=True)
-        self.path = self.filesystem._strip_protocol(url)
+        except IndexError:  # Another thread may take the last one at any time.
+            self.filesystem, _ = fsspec_filesystem(url, access, skip_instance_cache=True)
         self._return = weakref.finalize(self, idle.append, self.filesystem)
 
     def end(self, is_sound: bool) -> None:

@@ -74,7 +74,7 @@ def parse_head(status: int, headers: Mapping[str, str]) -> Head:
 
 
 class Response:
-    """aiohttp's."""
+    """The body of an aiohttp response."""
 
     def __init__(self, response: Any, step_bytes: int) -> None:
         self._response = response
@@ -90,7 +90,8 @@ class Response:
             data = await content.readany()
         except Exception:
             # Once a connection has failed, aiohttp withholds what had arrived. A link that
-            # always fails early would then never make progress.
+            # always fails early would then never make progress. `read_nowait` raises too.
+            # Guarded by test_bytes_that_arrived_before_a_failure_are_kept.
             with contextlib.suppress(Exception):
                 data = content._read_nowait(-1)
             if not data:

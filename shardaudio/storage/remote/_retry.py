@@ -7,42 +7,39 @@ import os
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 from .._access import TIMEOUT_SECONDS, Access
 from .._redact import redact
+from .._retry_stats import RetryCount, servers_heard
 from ._clients import renew_s3_clients, settings_token
-from ._failures import Outlook, diagnose
+from ._failures import FailureKind, diagnose
 
 T = TypeVar("T")
 
-PATIENCE_TIMEOUTS, LEAST_PATIENCE_SECONDS = 3, 15.0
+BUDGET_TIMEOUTS, LEAST_BUDGET_SECONDS = 3, 15.0
 FIRST_CONTACT_SECONDS = 3.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 4.0
 _LONGEST_ASKED_SECONDS, _ASKED_WAITS = 900, 3
 
 _log = logging.getLogger("shardaudio")
 _jitter = random.SystemRandom()  # It draws nothing from the user's seeded generator.
-servers_heard: set[str] = set()
-"""Silence from one of these is an outage, and from any other a wrong address."""
 
 
-@dataclass
-class RetryCount:
-    retries: int = 0
-
-
-class Patience:
-    """The retry budget of one transfer: a time without progress."""
+class RetryBudget:
+    """How long one transfer may go on failing without progress."""
 
     def __init__(
-        self, url: str, access: Access, tally: RetryCount | None = None, doing: str = "reading"
+        self,
+        url: str,
+        access: Access,
+        retry_count: RetryCount | None = None,
+        doing: str = "reading",
     ) -> None:
         self._url = url
         self._doing = doing
         self._access = access
-        self._tally = tally or RetryCount()
+        self._retry_count = retry_count or RetryCount()
         self._has_heard = self._has_renewed = False
         self._failures = self._asked_waits = 0
         self._first_failure = 0.0
@@ -66,25 +63,25 @@ class Patience:
         given up: the outage may be over by the time that it is needed.
         """
         failure = diagnose(error, self._url, self._access.storage_options, self._doing)
-        if failure.outlook is Outlook.STALE_KEYS and not (self._has_renewed and is_awaited):
+        if failure.kind is FailureKind.STALE_KEYS and not (self._has_renewed and is_awaited):
             self._has_renewed = True
             renew_s3_clients()
-        elif failure.outlook in (Outlook.FINAL, Outlook.STALE_KEYS):
+        elif failure.kind in (FailureKind.PERMANENT, FailureKind.STALE_KEYS):
             raise failure.error from None
         if not self._failures:
             self._first_failure = time.monotonic()
         self._failures += 1
         timeout = self._access.timeout or TIMEOUT_SECONDS
-        budget = max(PATIENCE_TIMEOUTS * timeout, LEAST_PATIENCE_SECONDS)
+        budget = max(BUDGET_TIMEOUTS * timeout, LEAST_BUDGET_SECONDS)
         advice = " A larger timeout= waits longer."
-        if failure.outlook is Outlook.DOUBTFUL and self._server() not in servers_heard:
+        if failure.kind is FailureKind.UNCERTAIN and self._server() not in servers_heard:
             budget, advice = FIRST_CONTACT_SECONDS, ""
         if failure.wait_seconds > max(budget, _LONGEST_ASKED_SECONDS):
             wait = f"It asks for a wait of {failure.wait_seconds:,.0f} s. Try again after that."
             failure.error.args = (f"{failure.error.args[0]} {wait}",)
             raise failure.error from None
         self._asked_waits += failure.wait_seconds > 0
-        is_owed_a_try = failure.outlook is Outlook.STALE_KEYS or (
+        is_owed_a_try = failure.kind is FailureKind.STALE_KEYS or (
             failure.wait_seconds > 0 and self._asked_waits <= _ASKED_WAITS
         )
         spent = time.monotonic() - self._first_failure
@@ -96,7 +93,7 @@ class Patience:
         pause = _FIRST_PAUSE_SECONDS * (2 ** min(self._failures - 1, 16) - 1)
         pause = min(pause, _LONGEST_PAUSE_SECONDS) * _jitter.uniform(0.6, 1)
         pause = max(min(pause, budget - spent if spent < budget else budget), failure.wait_seconds)
-        self._tally.retries += 1
+        self._retry_count.retries += 1
         level = logging.WARNING if pause > budget else logging.INFO
         _log.log(level, "%s: retrying in %.2f s (%s)", redact(self._url), pause, failure.cause)
         return pause
@@ -104,13 +101,13 @@ class Patience:
 
 def retrying(url: str, access: Access, attempt: Callable[[], T], doing: str = "reading") -> T:
     """For blocking work that may be done twice."""
-    patience = Patience(url, access, doing=doing)
+    budget = RetryBudget(url, access, doing=doing)
     while True:
         try:
             result = attempt()
         except Exception as error:
-            pause = patience.pause_after(error)
+            pause = budget.pause_after(error)
         else:
-            patience.progress()
+            budget.progress()
             return result
         time.sleep(pause)

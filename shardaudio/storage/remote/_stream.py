@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 import io
 from typing import Any
 
+from .._access import ReadPlan
 from .._budget import Share
+from .._stream import PositionedStream
 from ._fetch import Fetch
 from ._object import RemoteObject
 
@@ -19,21 +20,11 @@ _JUMPS_TO_KEEP_ALL = 8
 _READ_ALL_BYTES = 8 << 20
 
 
-class Plan(enum.Enum):
-    WHOLE = enum.auto()
-    """One request from byte 0 is under way before the first read."""
-    SEEK = enum.auto()
-    """Pieces are fetched as they are read, until reading runs on and one request takes over."""
-    PARTS = enum.auto()
-    """Only ever pieces, as for a crop."""
-
-
-class ObjectStream(io.RawIOBase):
-    """Keeps the position. A subclass finds the bytes."""
+class ObjectStream(PositionedStream):
+    """A subclass gives `read_some`, which finds the bytes."""
 
     def __init__(self, remote: RemoteObject) -> None:
         self._remote = remote
-        self._position = 0
         self._held_at, self._held = 0, memoryview(b"")
 
     def read_some(self, position: int, count: int) -> memoryview:
@@ -44,23 +35,22 @@ class ObjectStream(io.RawIOBase):
         """Wait for the server's first reply, and raise what it had to say."""
         self.read_some(0, 1)
 
-    def readable(self) -> bool:
-        return True
+    def buffered(self, share: Share) -> io.BufferedReader:
+        """Wait until it is open, and give it a buffer. If it fails to open, it is closed."""
+        try:
+            self.wait_until_open()
+        except BaseException:
+            self.close()
+            raise
+        return io.BufferedReader(self, share.buffer_bytes())
 
     def seekable(self) -> bool:
         return bool(self._remote.has_ranges) and self._remote.size is not None
 
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END and self._remote.size is None:
+    def _end(self) -> int:
+        if self._remote.size is None:
             raise io.UnsupportedOperation("seek")
-        position = offset + (0, self._position, self._remote.size or 0)[whence]
-        if position < 0:
-            raise OSError(f"negative seek position {position}")
-        self._position = position
-        return position
+        return self._remote.size
 
     def _advance(self, count: int) -> memoryview:
         if self.closed:
@@ -88,13 +78,13 @@ class ObjectStream(io.RawIOBase):
 class RemoteStream(ObjectStream):
     """One open-ended request, and beside it a few pieces, all within its share of memory."""
 
-    def __init__(self, remote: RemoteObject, plan: Plan, share: Share) -> None:
+    def __init__(self, remote: RemoteObject, plan: ReadPlan, share: Share) -> None:
         super().__init__(remote)
         self._plan, self._share = plan, share
         self._pieces: dict[Fetch, int] = {}  # each with the count of pieces that led up to it
         self._jumps = 0
         self._main: Fetch | None = None
-        if plan is Plan.WHOLE:
+        if plan is ReadPlan.WHOLE:
             self._stream_from(0)
 
     @property
@@ -116,17 +106,17 @@ class RemoteStream(ObjectStream):
                 return fetch
         if self._remote.has_ranges is False:
             return self._stream_from(position)
-        gap = 0 if self._plan is Plan.PARTS else _GAP_BYTES
+        gap = 0 if self._plan is ReadPlan.PARTS else _GAP_BYTES
         for piece in self._pieces:
             if 0 <= position - (piece.stop or 0) <= gap:
                 streak = self._pieces.pop(piece) + 1
                 piece.close()
-                if streak >= _STREAK_TO_STREAM and self._plan is not Plan.PARTS:
+                if streak >= _STREAK_TO_STREAM and self._plan is not ReadPlan.PARTS:
                     return self._stream_from(position)
                 return self._add_piece(position, count, streak)
         self._jumps += 1
         fits = (self._remote.size or self._main_limit) < self._main_limit
-        if self._plan is Plan.WHOLE and self._jumps >= _JUMPS_TO_KEEP_ALL and fits:
+        if self._plan is ReadPlan.WHOLE and self._jumps >= _JUMPS_TO_KEEP_ALL and fits:
             return self._stream_from(0, keeps_all=True)  # a zip whose members lie in no order
         return self._add_piece(position, count, 0)
 

@@ -15,12 +15,12 @@ from typing import Any, Protocol, TypeVar
 
 from ...errors import StorageError
 from .._access import Access
+from .._fsspec_instances import fields_of, forget_after, layers_of
 from ._clients import HTTP, HUB, S3, own_filesystem, protocol_of
 from ._http import Http
 from ._hub import Hub
-from ._instances import fields_of, forget_after, layers_of
 from ._loop import in_thread
-from ._pool import Loan
+from ._pool import FilesystemLease
 from ._reply import Body, Head, Response, parse_head, range_header, replaced
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def transport_for(url: str, access: Access, step_bytes: int, stamp: str | None) 
         return Hub(url, access, step_bytes, stamp)
     if protocol_of(url) in HTTP:
         return Http(own_filesystem(url, access), url, step_bytes)
-    return _Files(url, access, step_bytes)
+    return _FsspecTransport(url, access, step_bytes)
 
 
 class _S3:
@@ -82,30 +82,32 @@ class _S3:
         return head, Response(response, self._step_bytes)
 
 
-class _Files:
+class _FsspecTransport:
     """Blocking calls, each on a thread. Reads carry no version, so a check follows each."""
 
     def __init__(self, url: str, access: Access, step_bytes: int) -> None:
         self._url = url
         self._access = access
         self._step_bytes = step_bytes
-        self._loan: Loan | None = None
+        self._lease: FilesystemLease | None = None
         self._has_failed = False
 
     async def _call(self, function: Callable[[Any, str], T]) -> T:
         def call() -> T:
             # After a failure, idle filesystems may hold dead connections too.
-            self._loan = loan = self._loan or Loan(self._url, self._access, self._has_failed)
-            with _lock_of(loan.filesystem):
-                return function(loan.filesystem, loan.path)
+            self._lease = lease = self._lease or FilesystemLease(
+                self._url, self._access, self._has_failed
+            )
+            with _lock_of(lease.filesystem):
+                return function(lease.filesystem, lease.path)
 
         try:
             return await asyncio.wait_for(in_thread(call), self._access.timeout)
         except Exception as error:
-            loan, self._loan = self._loan, None
-            if loan is not None:  # The error's traceback would hold it for long.
-                self._has_failed = forget_after(error, loan.filesystem)
-                loan.end(is_sound=not self._has_failed)
+            lease, self._lease = self._lease, None
+            if lease is not None:  # The error's traceback would hold it for long.
+                self._has_failed = forget_after(error, lease.filesystem)
+                lease.end(is_sound=not self._has_failed)
             raise
 
     async def head(self) -> Head:
@@ -119,17 +121,23 @@ class _Files:
             file = filesystem.open(path, "rb", **options)
             if not file.seekable():
                 head = head._replace(has_ranges=False)
-            body = _File(self, filesystem, file, head, start if head.has_ranges else 0, stop)
+            body = _FsspecBody(self, filesystem, file, head, start if head.has_ranges else 0, stop)
             return head._replace(start=body.position), body
 
         return await self._call(open_file)
 
 
-class _File:
+class _FsspecBody:
     def __init__(
-        self, files: _Files, filesystem: Any, file: Any, head: Head, start: int, stop: int | None
+        self,
+        transport: _FsspecTransport,
+        filesystem: Any,
+        file: Any,
+        head: Head,
+        start: int,
+        stop: int | None,
     ) -> None:
-        self._files = files
+        self._transport = transport
         self._filesystem = filesystem  # Some filesystems close their files when they go.
         self._file = file
         self._head = head
@@ -137,16 +145,16 @@ class _File:
         self._stop = stop if head.has_ranges else None
 
     async def read(self) -> bytes:
-        return await self._files._call(self._read)
+        return await self._transport._call(self._read)
 
     def _read(self, filesystem: Any, path: str) -> bytes:
         grown = max(self.position - self._start, _FIRST_STEP_BYTES)
         count = grown if self._stop is None else self._stop - self.position
         if self._head.has_ranges:
             self._file.seek(self.position)
-        data: bytes = self._file.read(min(count, self._files._step_bytes))
+        data: bytes = self._file.read(min(count, self._transport._step_bytes))
         # A caching filesystem gives its local copy, which no change at the server can reach.
-        is_copy = "cache::" in self._files._url and isinstance(self._file, io.BufferedReader)
+        is_copy = "cache::" in self._transport._url and isinstance(self._file, io.BufferedReader)
         if not is_copy and _describe(filesystem, path)[:2] != self._head[:2]:
             raise replaced()
         self.position += len(data)
@@ -172,7 +180,7 @@ def _lock_of(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
 
 def _describe(filesystem: Any, path: str) -> Head:
     filesystem.invalidate_cache(path)
-    filesystem.invalidate_cache(filesystem._parent(path))
+    filesystem.invalidate_cache(path.rstrip("/").rpartition("/")[0] or filesystem.root_marker)
     details = filesystem.info(path)
     if details.get("type") == "directory":
         raise StorageError("it is a folder. Name the files in it, as in folder/*.tar.")

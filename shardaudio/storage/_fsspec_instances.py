@@ -1,4 +1,8 @@
-"""The filesystems that fsspec keeps for reuse, and when it must not."""
+"""The filesystems that fsspec keeps for reuse, and when it must not.
+
+fsspec can only clear a class's whole cache, and cannot list it, so we read its private `_cache`.
+tests/storage/test_private_names.py guards that.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...errors import StorageError
+from ..errors import StorageError
 
 _held_over_fork: dict[int, Any] = {}
 
