@@ -18,7 +18,8 @@ from shardaudio.engine._stage import Stage
 PACKAGE = Path(sa.__file__).parent
 # Each imports only from itself and from those before it. `compat` also stands for the modules at
 # the top that are named after webdataset's.
-WITHOUT_TORCH = "errors _arguments _limits audio storage formats index labels _sources writing"
+WITHOUT_TORCH = """errors _arguments _importing _limits audio storage formats index labels _sources
+    writing"""
 WITH_TORCH = """engine reading decoding stages batching runner resume _load _show dataset loader
     compat datapipes"""
 LAYERS = [*WITHOUT_TORCH.split(), "cli", *WITH_TORCH.split()]
