@@ -43,7 +43,12 @@ class _Expanded(list[str]):
 def expand_urls(urls: Urls, storage_options: Mapping[str, Any] | None = None) -> list[str]:
     """Expand `a::b`, `${VARIABLE}`, braces (also as NeMo's `_OP_` and `_CL_`) and wildcards.
 
-    A path that exists is taken literally.
+    Args:
+        urls: A pattern, a path or a list of them. A path that exists is taken literally.
+        storage_options: For fsspec, which lists the matches of a remote wildcard.
+
+    Returns:
+        The URLs in the order given, with each wildcard's matches sorted.
     """
     if isinstance(urls, _Expanded):
         return _Expanded(urls)
