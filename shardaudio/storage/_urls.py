@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 
 from braceexpand import braceexpand
 
+from .._importing import importing
 from .._limits import URLS
 from ..errors import ShardError, ShardNotFoundError
 from ._local import local_path
 from ._redact import name_in_errors
-from ._remote import glob_remote
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -43,7 +43,12 @@ class _Expanded(list[str]):
 def expand_urls(urls: Urls, storage_options: Mapping[str, Any] | None = None) -> list[str]:
     """Expand `a::b`, `${VARIABLE}`, braces (also as NeMo's `_OP_` and `_CL_`) and wildcards.
 
-    A path that exists is taken literally.
+    Args:
+        urls: A pattern, a path or a list of them. A path that exists is taken literally.
+        storage_options: For fsspec, which lists the matches of a remote wildcard.
+
+    Returns:
+        The URLs in the order given, with each wildcard's matches sorted.
     """
     if isinstance(urls, _Expanded):
         return _Expanded(urls)
@@ -145,6 +150,9 @@ def _expand_wildcards(url: str, options: Mapping[str, Any] | None) -> list[str]:
     elif url.startswith("pipe:") or not _WILDCARD.search(_HTTP_LINK.sub("", url)):
         return [url]
     else:
+        with importing:
+            from .remote._filesystem import glob_remote
+
         matches = glob_remote(url, options)
     matches = [match for match in matches if not re.search(rf"\{INDEX_SUFFIX}(::|$)", match)]
     if not matches:
