@@ -14,7 +14,7 @@ import shardaudio as sa
 PACKAGE = Path(sa.__file__).parent
 LAYERS = {
     "errors": 0,
-    "_cores": 0,
+    "_processes": 0,
     "_arguments": 0,
     "_forward": 0,
     "_limits": 0,

@@ -18,7 +18,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from ._report import Problem, Report, UsageError, printable
+from .._problems import Problem, UsageError
+from .._wording import set_for_command
+from ..storage._redact import redact_text
+from ._report import Report, printable
 
 __all__ = ["main"]
 
@@ -37,8 +40,6 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        from ..storage._redact import redact_text
-
         if message.startswith("unrecognized"):  # A mistyped option's value may be a secret.
             flags = re.findall(r"(?<!\S)--?[\w-]+", message.partition("{")[0])
             message = f"unrecognized arguments: {' '.join(flags)}".removesuffix(": ")
@@ -46,13 +47,21 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 when all is well, 1 for bad data and 2 for bad usage."""
+    """Run the command.
+
+    Args:
+        argv: The words after the command's name. By default, those of this process.
+
+    Returns:
+        The exit status: 0 when all is well, 1 for bad data and 2 for bad usage.
+    """
     words = list(sys.argv[1:] if argv is None else argv)
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed, as some job runners do.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    set_for_command(True)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -68,6 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _PIPE_CLOSED
         print(f"error: the output cannot be written ({error.strerror}).", file=sys.stderr)
         return 1
+    finally:
+        set_for_command(False)
     return status
 
 

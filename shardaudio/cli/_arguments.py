@@ -9,11 +9,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._cores import usable_cores
+from .._problems import UsageError
+from .._processes import usable_cores
 from ..errors import ShardAudioError
 from ..storage._open import local_path
 from ..storage._urls import INDEX_SUFFIX, expand_urls
-from ._report import UsageError
 
 Options = Mapping[str, Any] | None
 KEY_RULES = ("first-dot", "last-dot")

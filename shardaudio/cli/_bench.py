@@ -11,6 +11,8 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
+from .._problems import UsageError
+from .._processes import ProcessPool
 from ..audio._backend import backend
 from ..audio._probe import clip_names, open_clip
 from ..audio._render import Rendering
@@ -24,8 +26,7 @@ from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, cores, positive, shard_urls
 from ._listing import seconds_of
 from ._members import address_of, naming_errors
-from ._report import Report, UsageError, counted
-from ._workers import Workers
+from ._report import Report, counted
 
 _GOOD_ENOUGH = 0.85
 """The fewest workers that reach this share of the best rate are advised."""
@@ -130,7 +131,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
     starts = (number * len(urls) // sum(counts) for number in range(sum(counts)))
     trials: list[dict[str, Any]] = []
     decoder = backend()  # Any warning comes here, rather than from each worker.
-    with Workers(most, report.progress) as workers:
+    with ProcessPool(most, may_fork=True) as workers:
         report.progress.start("Measuring", len(counts), "trial")
         for count in counts:
             lists = [urls[start:] + urls[:start] for start in itertools.islice(starts, count)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._report import Problem, warning
+from .._problems import Problem, warning
 
 
 class Shape(NamedTuple):

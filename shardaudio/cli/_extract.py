@@ -7,6 +7,8 @@ import fnmatch
 import os
 from pathlib import Path
 
+from .._problems import Problem, UsageError
+from .._progress import count_bytes
 from ..errors import ShardAudioError
 from ..formats._keys import Name, Naming
 from ..storage._local import local_path, replacing
@@ -14,7 +16,7 @@ from ..storage._put import writing
 from ..storage._redact import redact
 from ._arguments import add_common, add_keys, add_urls, shard_urls
 from ._members import read_members
-from ._report import Problem, Report, UsageError, counted, size_text
+from ._report import Report, counted, size_text
 
 
 class _RefusedError(Exception):
@@ -119,4 +121,4 @@ def _extract(
         except (_RefusedError, OSError, ValueError) as error:
             cause = f"{error.strerror}. Check the folder." if isinstance(error, OSError) else error
             report.add([Problem("extract", f"not written: {cause}", redact(url), name.path)])
-        report.progress.add_bytes(len(data))
+        count_bytes(len(data))

@@ -9,6 +9,7 @@ import os
 import warnings
 from typing import Any
 
+from .._problems import Problem, warning
 from ..errors import ShardAudioError
 from ..index._store import IndexStore, default_folder
 from ..storage._address import Address
@@ -16,7 +17,7 @@ from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls
 from ._members import naming_errors
 from ._ranks import add_ranks, rank_of
-from ._report import Problem, Report, counted, warning
+from ._report import Report, counted
 from ._workers import each_shard
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from .._problems import UsageError
 from ..labels._options import Reading
-from ._report import UsageError
 
 
 def _names(text: str) -> list[str] | dict[str, str]:

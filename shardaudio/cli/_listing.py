@@ -7,6 +7,8 @@ import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .._problems import Problem
+from .._progress import count_bytes
 from ..audio._clip import AudioMetaData, NoSoundError
 from ..audio._probe import clip_names, has_audio_extension, has_video_extension, open_clip
 from ..audio._source import MemorySource, Source, StreamSource
@@ -23,8 +25,6 @@ from ..storage._ranges import Ranges
 from ..storage._redact import redact
 from ._arguments import Options
 from ._members import address_of, group, names_in, naming_errors
-from ._report import Problem
-from ._workers import tick
 
 _WORTH_A_REQUEST_BYTES = 4 << 20
 
@@ -61,7 +61,7 @@ def list_shard(url: str, options: Options, naming: Naming) -> Listing:
             for name, field in _from_headers(url, options, naming, problems):
                 names.append(name)
                 fields.append(field)
-                tick(field.size)
+                count_bytes(field.size)
     except ShardAudioError as error:
         problems.append(Problem.of(error))
     groups = group(url, names, naming, problems)

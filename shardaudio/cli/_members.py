@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .._problems import Problem
+from .._progress import count_bytes
 from ..errors import ShardAudioError, ShardError
 from ..formats._archive import Archive, MemberError
 from ..formats._detect import open_archive
@@ -19,8 +21,6 @@ from ..storage._open import local_path, open_url
 from ..storage._redact import redact
 from ..storage._stream import read_failure
 from ._arguments import Options
-from ._report import Problem
-from ._workers import tick
 
 
 class Member(NamedTuple):
@@ -70,7 +70,7 @@ def read_against(
             except MemberError as error:
                 yield Member(name, b"", Problem.of(error, redact(url), name.path))
             else:
-                tick(len(data))
+                count_bytes(len(data))
                 yield Member(name, data, None)
 
 

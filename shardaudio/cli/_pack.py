@@ -11,6 +11,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 
+from .._problems import Problem, UsageError, warning
+from .._processes import ProcessPool, in_order
 from ..audio._backend import backend
 from ..audio._encode import FORMATS, nearest_rate
 from ..audio._probe import has_audio_extension
@@ -26,8 +28,7 @@ from ..writing.pack._run import Limits, PackRun
 from ..writing.pack._spool import spool_shard
 from ._arguments import KEY_RULES, add_common, add_workers, cores, positive, shard_urls
 from ._label_arguments import add_reading, reading_of
-from ._report import Problem, Report, UsageError, counted, size_text, warning
-from ._workers import Workers, in_order
+from ._report import Report, counted, size_text
 
 _DEFAULT_SIZE = 10**9
 _SPOOLS_AHEAD = 4
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
     kind = _kind_of(urls, args, output)
     if recipe.converts:
         backend()  # Any warning comes here, rather than from each worker.
-    with Workers(1 if "-" in urls else args.workers or cores(), report.progress) as workers:
+    with ProcessPool(1 if "-" in urls else args.workers or cores(), may_fork=True) as workers:
         listed = None if kind == "shards" else _list(kind, urls, args, output, report, take)
         with open_journal(output) as journal:
             packing = PackRun(output, journal, recipe, limits, report, take)
@@ -185,7 +186,7 @@ def _spool(
     urls: list[str],
     args: argparse.Namespace,
     folder: str,
-    workers: Workers,
+    workers: ProcessPool,
     take: _Take,
 ) -> Iterator[Item]:
     spool = functools.partial(

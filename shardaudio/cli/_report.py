@@ -3,64 +3,15 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..errors import AudioError, SampleError, ShardAudioError, ShardError, StorageError
-from ._progress import Progress
+from .._problems import Problem
+from .._progress import ProgressBar
 
 _SHOWN_OF_A_KIND = {"warning": 10, "error": 100}
-_KINDS = {StorageError: "storage", ShardError: "shard", AudioError: "audio", SampleError: "sample"}
-# The library's errors name Python arguments.
-_FLAGS = {
-    r"keys=['\"]last-dot['\"]": "--keys last-dot",
-    r"index_dir= or SHARDAUDIO_INDEX_DIR, without index_beside=": "--index-dir",
-    r"\bstorage_options\b=?": "--storage-options",
-    r"\boverwrite=True": "--overwrite",
-    r"shardaudio\.limits\(\w+=\.\.\.\) or ": "the variable ",
-    r", or give decode\(\) a handler for it": "",
-}
-
-
-class UsageError(Exception):
-    pass
-
-
-class Problem(NamedTuple):
-    kind: str
-    message: str
-    """The cause, and then the fix."""
-    shard: str | None = None
-    member: str | None = None
-    severity: str = "error"
-
-    @classmethod
-    def of(cls, error: Exception, shard: str | None = None, member: str | None = None) -> Problem:
-        if not isinstance(error, ShardAudioError):
-            from ..storage._redact import redact_text
-
-            cause = redact_text(f"{type(error).__name__}: {error}")
-            advice = (
-                "If that does not explain it, set SHARDAUDIO_TRACEBACK=1 and report the output."
-            )
-            return cls("other", f"{cause.rstrip('.')}. {advice}", shard, member)
-        kind = next((name for known, name in _KINDS.items() if isinstance(error, known)), "other")
-        message = " ".join(map(str, error.args))
-        for argument, flag in _FLAGS.items():
-            message = re.sub(argument, flag, message)
-        return cls(kind, message, error.url or shard, error.member or member)
-
-    def __str__(self) -> str:
-        member = None if self.member is None else f"member {self.member!r}"
-        place = ", ".join(part for part in (self.shard, member) if part)
-        return f"{self.severity}: {place}{': ' * bool(place)}{self.message}"
-
-
-def warning(kind: str, message: str, shard: str | None, member: str | None = None) -> Problem:
-    return Problem(kind, message, shard, member, "warning")
 
 
 def printable(text: str) -> str:
@@ -87,7 +38,7 @@ class Report:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         self.problems: list[Problem] = []
-        self.progress = Progress()
+        self.progress = ProgressBar()
         self.problems_are_output = False
         """Then every error is shown. Otherwise problems go to standard error."""
         self._counts: Counter[tuple[str, str]] = Counter()

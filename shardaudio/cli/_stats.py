@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._problems import Problem
 from ..formats._keys import Naming
 from ..storage._redact import redact
 from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls
 from ._listing import clips_among, list_shard, seconds_of
-from ._report import Problem, Report, size_text
+from ._report import Report, size_text
 from ._workers import each_shard
 
 _TALLIES = ("fields", "formats", "sample_rates", "channels")

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from .._problems import Problem, warning
+from .._processes import InlineExecutor, in_order
 from ..audio._backend import backend
 from ..audio._clip import AudioMetaData
 from ..audio._probe import has_audio_extension, has_video_extension
@@ -25,9 +27,9 @@ from ._check import Sound, check_member
 from ._listing import seconds_of
 from ._members import Member, address_of, group, naming_errors, read_against
 from ._ranks import add_ranks, rank_of
-from ._report import Problem, Report, counted, warning
+from ._report import Report, counted
 from ._verify_labels import Sample, add_labels, label_check
-from ._workers import Inline, each_shard, in_order
+from ._workers import each_shard
 
 _REINDEX = "Copy it again, or run `shardaudio index --overwrite` if you trust the shard."
 _BAD_INDEXES = {
@@ -125,7 +127,7 @@ def _verify(url: str, options: Options, naming: Naming, threads: int) -> _Verdic
         beside = found
     elif found in _BAD_INDEXES:
         problems.append(Problem("index", _BAD_INDEXES[found], shard))
-    with ThreadPoolExecutor(threads) if threads > 1 else Inline() as pool:
+    with ThreadPoolExecutor(threads) if threads > 1 else InlineExecutor() as pool:
         check = functools.partial(_outcome, shard=shard)
         for member, outcome in in_order(pool, check, members(), 4 * threads, lambda m: len(m.data)):
             names.append(member.name)

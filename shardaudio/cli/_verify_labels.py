@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._problems import Problem, UsageError
 from ..errors import SampleError
 from ..labels._manifest import Manifest
 from ..labels._matcher import Matcher, names_of_sample
@@ -17,7 +18,6 @@ from ..labels._pairing import Pairing
 from ..storage._access import Access
 from ..storage._redact import redact
 from ._label_arguments import add_reading, reading_of
-from ._report import Problem, UsageError
 
 
 class Sample(NamedTuple):

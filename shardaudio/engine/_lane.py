@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
-from webdataset.utils import pytorch_worker_info
+from torch.utils.data import get_worker_info
 
-Rank = tuple[int, int]
-"""A rank and the world size."""
+from .._ranks import Rank, given_rank, launched_rank
+
 Level = Literal["rank", "worker"]
 """What a splitter divides among."""
 
@@ -25,26 +26,26 @@ def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def _worker() -> tuple[int, int]:
+    """This worker's number, and how many there are. As in webdataset, two variables come first."""
+    if "WORKER" in os.environ and "NUM_WORKERS" in os.environ:
+        return int(os.environ["WORKER"]), int(os.environ["NUM_WORKERS"])
+    info = get_worker_info()
+    return (0, 1) if info is None else (info.id, info.num_workers)
+
+
 class LaneFinder:
     """Knows the rank even in a spawned worker, where torch.distributed is not initialised."""
 
     def __init__(self, rank: int | None = None, world_size: int | None = None) -> None:
-        self.given: Rank | None = None
+        self.given = given_rank(rank, world_size)
         self._inherited: Rank | None = None
-        if rank is not None or world_size is not None:
-            if rank is None or world_size is None or not 0 <= rank < world_size:
-                raise ValueError(
-                    "Give both rank and world_size, with 0 <= rank < world_size, or neither; "
-                    f"not rank={rank} and world_size={world_size}."
-                )
-            self.given = int(rank), int(world_size)
 
     def find(self, in_group: Rank | None = None) -> Lane:
         """`in_group` is the rank in a loader's `group=`."""
-        rank, world_size, worker, num_workers = pytorch_worker_info()
         # Kubeflow sets RANK and WORLD_SIZE to a count of pods, so they come last.
-        rank, world_size = self.given or in_group or self._in_world() or (rank, world_size)
-        return Lane(rank, world_size, worker, num_workers)
+        rank = self.given or in_group or self._in_world() or launched_rank()
+        return Lane(*rank, *_worker())
 
     def _in_world(self) -> Rank | None:
         return (dist.get_rank(), dist.get_world_size()) if has_process_group() else self._inherited

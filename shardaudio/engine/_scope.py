@@ -20,8 +20,9 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import get_worker_info
 
+from .._ranks import Rank
 from ._ids import Id
-from ._lane import Lane, Level, Rank
+from ._lane import Lane, Level
 from ._random import make_key
 from ._stats import Stats
 

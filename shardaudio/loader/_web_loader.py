@@ -16,10 +16,11 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from webdataset import split_by_node
 
 from .._arguments import check_count
+from .._ranks import Rank
 from ..dataset._data_pipeline import DataPipeline
 from ..dataset._fluent import FluidInterface
 from ..engine._epoch import Clock
-from ..engine._lane import Lane, Rank
+from ..engine._lane import Lane
 from ..engine._saved_ids import as_text, to_json
 from ..engine._scope import END, Scope, current_scope
 from ..engine._stats import INEXACT, Stats

@@ -29,7 +29,7 @@ from support.command import (
 from support.shards import tar_bytes, write
 
 import shardaudio as sa
-from shardaudio.cli._workers import result_of
+from shardaudio._processes import result_of
 
 FILES = {f"c{i}.wav": clip(i) for i in range(5)}
 

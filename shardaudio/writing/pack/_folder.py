@@ -8,8 +8,8 @@ import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ..._problems import Problem, warning
 from ...audio._probe import has_audio_extension
-from ...cli._report import Problem, warning
 from ...formats._keys import KeyRule
 from ._files import HEAD_BYTES, is_audio, is_clutter, is_clutter_folder
 from ._items import Item, Part

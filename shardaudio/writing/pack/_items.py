@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..._problems import Problem, warning
 from ..._sources import open_source
 from ...audio._channels import SomeChannels
 from ...audio._encode import FORMATS, encode_audio, nearest_rate
@@ -13,7 +14,6 @@ from ...audio._render import Rendering
 from ...audio._source import MemorySource, Source
 from ...cli._arguments import Options
 from ...cli._members import naming_errors
-from ...cli._report import Problem, warning
 from ...errors import AudioError, SampleError, ShardAudioError
 from ...formats._keys import KeyRule, Naming
 from ...labels._cuts import Cut

@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..._problems import Problem
 from ...cli._arguments import Options
-from ...cli._report import Problem
 from ...errors import LabelError
 from ...formats._keys import KeyRule
 from ...labels._columns import columns_of, is_audio_file, name_in

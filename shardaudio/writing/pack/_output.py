@@ -17,8 +17,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from ..._problems import UsageError
 from ...cli._arguments import SHARD_NUMBER, Options
-from ...cli._report import UsageError
 from ...errors import StorageError
 from ...storage._open import local_path
 from ...storage._put import lock, writing

@@ -12,8 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...cli._report import Problem, Report, UsageError, warning
-from ...cli._workers import Workers, in_order, result_of
+from ..._problems import Problem, UsageError, warning
+from ..._processes import ProcessPool, in_order, result_of
+from ..._progress import count_bytes
+from ...cli._report import Report
 from ...errors import SampleError
 from ...index._store import portable_index
 from ...storage._address import Address
@@ -66,7 +68,7 @@ class PackRun:
         self.frees_spools = True
         self.shards: list[dict[str, Any]] = []
 
-    def write(self, items: Iterator[Item], workers: Workers) -> None:
+    def write(self, items: Iterator[Item], workers: ProcessPool) -> None:
         try:
             self._write_shards(items, workers)
             self._set.commit()
@@ -76,7 +78,7 @@ class PackRun:
             if not self._output.overwrite:  # Otherwise the same command carries on with them.
                 self._set.abort()
 
-    def _write_shards(self, items: Iterator[Item], workers: Workers) -> None:
+    def _write_shards(self, items: Iterator[Item], workers: ProcessPool) -> None:
         items = self._resume(items)
         convert = functools.partial(pack_items, recipe=self._recipe, options=self._output.options)
         results = in_order(workers, convert, _chunks(items), 2 * workers.count, _weight)
@@ -142,7 +144,7 @@ class PackRun:
                     shard.tar.append(packed.blocks)
                     shard.samples += 1
                     if not item.shard:  # A shard's bytes were counted as it was read.
-                        self._report.progress.add_bytes(len(packed.blocks))
+                        count_bytes(len(packed.blocks))
                     if closed_size(shard.tar.size) > self._limits.size:
                         message = "it exceeds --max-size alone, and has a shard to itself."
                         problems.append(

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import zlib
 
+from ..._problems import Problem, warning
 from ...cli._arguments import Options
 from ...cli._members import address_of, group, naming_errors, read_against, read_members
-from ...cli._report import Problem, warning
 from ...errors import ShardAudioError
 from ...formats._keys import KeyRule, Name, Naming
 from ...index._beside import DAMAGED_INDEX, examine_beside
