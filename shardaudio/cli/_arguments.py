@@ -5,19 +5,18 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._problems import UsageError
 from .._processes import usable_cores
 from ..errors import ShardAudioError
+from ..storage._access import Options
 from ..storage._open import local_path
 from ..storage._urls import INDEX_SUFFIX, expand_urls
+from ..writing._names import SHARD_NUMBER
 
-Options = Mapping[str, Any] | None
 KEY_RULES = ("first-dot", "last-dot")
-SHARD_NUMBER = re.compile(r"%(0\d+)?d(?![a-z])")
 
 
 def positive(text: str) -> int:

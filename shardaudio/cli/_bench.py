@@ -21,9 +21,10 @@ from ..errors import SampleError, ShardAudioError
 from ..formats._keys import Naming
 from ..formats._reader import read_shard
 from ..formats._samples import Sample
+from ..storage._access import Options
 from ..storage._open import open_url
 from ..storage._redact import redact
-from ._arguments import Options, add_common, add_keys, add_urls, cores, positive, shard_urls
+from ._arguments import add_common, add_keys, add_urls, cores, positive, shard_urls
 from ._listing import seconds_of
 from ._members import address_of, naming_errors
 from ._report import Report, counted

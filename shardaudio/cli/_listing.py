@@ -18,12 +18,12 @@ from ..formats._detect import open_archive
 from ..formats._extent import open_member
 from ..formats._keys import Name, Naming
 from ..index._beside import Beside, examine_beside
+from ..storage._access import Options
 from ..storage._address import Address
 from ..storage._checked import BadCopyError
 from ..storage._open import open_url
 from ..storage._ranges import Ranges
 from ..storage._redact import redact
-from ._arguments import Options
 from ._members import address_of, group, names_in, naming_errors
 
 _WORTH_A_REQUEST_BYTES = 4 << 20

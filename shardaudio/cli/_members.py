@@ -16,11 +16,11 @@ from ..formats._groups import bring_together
 from ..formats._keys import Name, Naming
 from ..formats.tar._archive import TarArchive
 from ..index._beside import Beside, Checksums, index_beside
+from ..storage._access import Options
 from ..storage._address import Address
 from ..storage._open import local_path, open_url
 from ..storage._redact import redact
 from ..storage._stream import read_failure
-from ._arguments import Options
 
 
 class Member(NamedTuple):

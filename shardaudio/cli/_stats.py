@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from .._problems import Problem
 from ..formats._keys import Naming
+from ..storage._access import Options
 from ..storage._redact import redact
-from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls
+from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
 from ._listing import clips_among, list_shard, seconds_of
 from ._report import Report, size_text
 from ._workers import each_shard

@@ -19,9 +19,10 @@ from ..errors import ShardAudioError
 from ..formats._keys import Name, Naming
 from ..formats._reader import read_shard
 from ..index._beside import Beside, examine_beside
+from ..storage._access import Options
 from ..storage._open import open_url
 from ..storage._redact import redact
-from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls
+from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
 from ._census import Census, Shape, duplicates, odd_samples
 from ._check import Sound, check_member
 from ._listing import seconds_of

@@ -13,6 +13,9 @@ from ._budget import Share
 TIMEOUT_SECONDS = 20.0
 READ_AHEAD_BYTES = 64_000_000
 
+Options = Mapping[str, Any] | None
+"""fsspec's options, which users pass as `storage_options`."""
+
 
 @dataclass(frozen=True)
 class Access:

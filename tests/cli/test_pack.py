@@ -474,7 +474,7 @@ def test_the_stored_journal_spares_the_work_that_it_records(tmp_path, out, monke
     make_files(out, {".shardaudio-pack-75c6daf25bd8f877/journal.jsonl": journal})
     made = []
     monkeypatch.setattr(
-        "shardaudio.writing.pack._items.check_names", lambda key, *rest: made.append(key)
+        "shardaudio.writing.pack._convert.check_names", lambda key, *rest: made.append(key)
     )
     assert pack(source, out, "--max-count", 1, "--workers", 1)["samples"] == 3
     assert made == ["2"]

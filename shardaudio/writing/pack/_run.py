@@ -14,8 +14,8 @@ from typing import Any
 
 from ..._problems import Problem, UsageError, warning
 from ..._processes import ProcessPool, in_order, result_of
-from ..._progress import count_bytes
-from ...cli._report import Report
+from ..._progress import ProgressBar, count_bytes
+from ...corpus._items import Item
 from ...errors import SampleError
 from ...index._store import portable_index
 from ...storage._address import Address
@@ -25,8 +25,9 @@ from .._names import KeysSeen
 from .._publish import ShardExistsError
 from .._shard_set import ShardSet
 from .._tar_stream import TarStream, closed_size
-from ._items import Item, Packed, Recipe, pack_items
-from ._output import Journal, Output
+from ._convert import Packed, Recipe, pack_items
+from ._journal import Journal
+from ._output import Output
 
 _CHUNK_ITEMS, _CHUNK_BYTES = 32, 1 << 20
 _MOST_UNPUBLISHED = 2
@@ -34,12 +35,14 @@ _MOST_UNPUBLISHED = 2
 
 @dataclass(frozen=True)
 class Limits:
+    """The most samples and bytes in a shard. Its `repr` is part of the journal's digest."""
+
     count: float
     size: float
 
 
 @dataclass
-class _Shard:
+class _OpenShard:
     draft: Draft
     tar: TarStream
     keys: KeysSeen = field(default_factory=KeysSeen)
@@ -47,46 +50,54 @@ class _Shard:
 
 
 class PackRun:
+    """Writes the shards of one run, and describes each in `shards`.
+
+    Args:
+        take_problems: Gets the problems as they come, and raises if the run must end.
+        frees_spools: Whether items come in the order of their spools, so that each spool can be
+            removed once the next has begun.
+    """
+
     def __init__(
         self,
         output: Output,
         journal: Journal,
         recipe: Recipe,
         limits: Limits,
-        report: Report,
+        progress: ProgressBar,
         take_problems: Callable[[list[Problem]], None],
+        frees_spools: bool,
     ) -> None:
-        """`take_problems` raises if the run must end."""
         self._output, self._journal, self._recipe, self._limits = output, journal, recipe, limits
-        self._report, self._take_problems = report, take_problems
-        self._set = ShardSet(output.url, output.options, output.overwrite)
+        self._progress, self._take_problems = progress, take_problems
+        self._shard_set = ShardSet(output.url, output.options, output.overwrite)
         self._digest = hashlib.blake2b(repr((recipe, limits)).encode(), digest_size=16)
         self._spool: str | None = None
+        # These two count from the end of the last shard.
         self._taken = 0
         self._problems: list[Problem] = []
-        """These two since the last shard ended."""
-        self.frees_spools = True
+        self._frees_spools = frees_spools
         self.shards: list[dict[str, Any]] = []
 
-    def write(self, items: Iterator[Item], workers: ProcessPool) -> None:
+    def write(self, items: Iterator[Item], pool: ProcessPool) -> None:
         try:
-            self._write_shards(items, workers)
-            self._set.commit()
+            self._write_shards(items, pool)
+            self._shard_set.commit()
         except ShardExistsError as error:
             raise UsageError(f"{error.url}: {Problem.of(error).message}") from None
         finally:
             if not self._output.overwrite:  # Otherwise the same command carries on with them.
-                self._set.abort()
+                self._shard_set.abort()
 
-    def _write_shards(self, items: Iterator[Item], workers: ProcessPool) -> None:
+    def _write_shards(self, items: Iterator[Item], pool: ProcessPool) -> None:
         items = self._resume(items)
         convert = functools.partial(pack_items, recipe=self._recipe, options=self._output.options)
-        results = in_order(workers, convert, _chunks(items), 2 * workers.count, _weight)
+        results = in_order(pool, convert, _chunks(items), 2 * pool.count, _size_of)
         packed = (pair for chunk, done in results for pair in zip(chunk, done, strict=True))
         with ThreadPoolExecutor(1) as publisher:
             unpublished: deque[Future[None]] = deque()
-            for number, shard, entry in self._cut(packed):
-                index = workers.submit(_index_of, shard.draft.path, self._output, self._recipe)
+            for number, shard, entry in self._fill_shards(packed):
+                index = pool.submit(_index_of, shard.draft.path, self._output, self._recipe)
                 before = unpublished[-1] if unpublished else None
                 unpublished.append(
                     publisher.submit(self._publish, number, shard, entry, index, before)
@@ -101,35 +112,36 @@ class PackRun:
             raise SampleError("there is no sample to pack. Check the input.")
 
     def _resume(self, items: Iterator[Item]) -> Iterator[Item]:
-        """Pass over the items of the shards that the journal vouches for."""
+        """Skip the items of each shard whose input and bytes are as the journal recorded them."""
         taken: list[Item] = []
         for number, entry in enumerate(self._journal.entries):
             taken, digest = list(itertools.islice(items, entry["items"])), self._digest.copy()
             for item in taken:
                 digest.update(_identity(item))
             of_input, *of_shard = entry["proof"]
-            if of_input != digest.hexdigest() or not self._set.take_over(number, of_shard):
+            if of_input != digest.hexdigest() or not self._shard_set.take_over(number, of_shard):
                 break
             self._take_problems([Problem(*problem) for problem in entry["problems"]])
-            self.shards.append(self._describe(number, entry, self._set.is_held(number)))
+            self.shards.append(self._describe(number, entry, self._shard_set.is_held(number)))
             for item in taken:
-                self._pass(item)
+                self._mark_done(item)
             taken, self._taken = [], 0
         self._journal.keep(len(self.shards))
         return itertools.chain(taken, items)
 
-    def _pass(self, item: Item) -> None:
+    def _mark_done(self, item: Item) -> None:
         self._digest.update(_identity(item))
         self._taken += 1
-        self._report.progress.advance()
-        if item.shard and self.frees_spools and item.parts[0].url != self._spool:
+        self._progress.advance()
+        if item.shard and self._frees_spools and item.parts[0].url != self._spool:
             if self._spool is not None:
                 os.remove(self._spool)
             self._spool = item.parts[0].url
 
-    def _cut(
+    def _fill_shards(
         self, results: Iterable[tuple[Item, Packed]]
-    ) -> Iterator[tuple[int, _Shard, dict[str, Any]]]:
+    ) -> Iterator[tuple[int, _OpenShard, dict[str, Any]]]:
+        """Yield each complete shard, with its number and its entry for the journal."""
         number, shard = len(self.shards), None
         try:
             for item, packed in results:
@@ -152,7 +164,7 @@ class PackRun:
                         )
                 self._take_problems(problems)
                 self._problems += problems
-                self._pass(item)
+                self._mark_done(item)
         except BaseException:
             if shard:
                 shard.draft.discard()
@@ -160,7 +172,7 @@ class PackRun:
         if shard:
             yield number, shard, self._close(shard, is_last=True)
 
-    def _fits(self, shard: _Shard, item: Item, packed: Packed) -> bool:
+    def _fits(self, shard: _OpenShard, item: Item, packed: Packed) -> bool:
         """A repeated key that would not read back from this shard does from the next."""
         return (
             shard.samples < self._limits.count
@@ -168,13 +180,13 @@ class PackRun:
             and shard.keys.allows(item.key, packed.fields)
         )
 
-    def _open(self, number: int) -> _Shard:
+    def _open(self, number: int) -> _OpenShard:
         if number and not self._output.is_numbered:
             raise SampleError("a key repeats, so one shard will not do. Put %03d in its name.")
         draft = Draft(self._output.url(number), self._output.options)
-        return _Shard(draft, TarStream(draft.write, self._output.compression))
+        return _OpenShard(draft, TarStream(draft.write, self._output.compression))
 
-    def _close(self, shard: _Shard, is_last: bool) -> dict[str, Any]:
+    def _close(self, shard: _OpenShard, is_last: bool) -> dict[str, Any]:
         shard.tar.finish()
         entry = {
             "items": self._taken,
@@ -190,7 +202,7 @@ class PackRun:
     def _publish(
         self,
         number: int,
-        shard: _Shard,
+        shard: _OpenShard,
         entry: dict[str, Any],
         index: Future[bytes | None],
         before: Future[None] | None,
@@ -198,11 +210,13 @@ class PackRun:
         try:
             if before is not None:
                 before.result()  # After a refusal, nothing more may appear.
-            is_written = self._set.add(number, shard.draft, index.result())
+            is_written = self._shard_set.add(number, shard.draft, index.result())
         finally:
             shard.draft.discard()
-        if entry["proof"] and (self._output.overwrite or not self._set.is_held(number)):
-            self._journal.add(entry | {"proof": entry["proof"] + self._set.fingerprint(number)})
+        if entry["proof"] and (self._output.overwrite or not self._shard_set.is_held(number)):
+            self._journal.add(
+                entry | {"proof": entry["proof"] + self._shard_set.fingerprint(number)}
+            )
         self.shards.append(self._describe(number, entry, is_written))
 
     def _describe(self, number: int, entry: dict[str, Any], is_written: bool) -> dict[str, Any]:
@@ -224,7 +238,7 @@ def _index_of(path: str, output: Output, recipe: Recipe) -> bytes | None:
     return None if output.compression else portable_index(Address.of(path), recipe.keys)
 
 
-def _weight(chunk: list[Item]) -> int:
+def _size_of(chunk: list[Item]) -> int:
     return sum(item.size for item in chunk if item.span is None)
 
 

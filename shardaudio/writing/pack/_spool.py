@@ -9,21 +9,24 @@ from __future__ import annotations
 import zlib
 
 from ..._problems import Problem, warning
-from ...cli._arguments import Options
 from ...cli._members import address_of, group, naming_errors, read_against, read_members
+from ...corpus._file_kinds import is_audio, is_clutter
+from ...corpus._items import Item, Part
 from ...errors import ShardAudioError
 from ...formats._keys import KeyRule, Name, Naming
 from ...index._beside import DAMAGED_INDEX, examine_beside
+from ...storage._access import Options
 from ...storage._put import writing
 from ...storage._redact import redact
-from ._files import is_audio, is_clutter
-from ._items import Item, Part
 
 
 def spool_shard(
     job: tuple[str, str], options: Options, keys: KeyRule
 ) -> tuple[list[Item], list[Problem]]:
-    """Samples with a bad member are left out, and so is one that a cut may have split."""
+    """Copy a shard's members to a spool. `job` is the shard's URL and the spool's path.
+
+    Samples with a bad member are left out, and so is one that a cut may have split.
+    """
     url, spool = job
     shard, naming = redact(url), Naming(keys, keep_keyless=True, skip_meta=None)
     names: list[Name] = []
@@ -43,11 +46,13 @@ def spool_shard(
                 part = Part(name.field, spool, len(data), zlib.crc32(data), file.tell())
                 names.append(name)
                 parts.append(None if problem else part)
-                problems += [problem] if problem else []
+                if problem:
+                    problems.append(problem)
                 file.write(data)
         except ShardAudioError as error:
             problems.append(Problem.of(error))
-            parts[-1:] = [None] * bool(parts)
+            if parts:
+                parts[-1] = None
     items = []
     for places in group(url, names, naming, problems):
         sound = tuple(filter(None, (parts[i] for i in places)))
@@ -72,5 +77,7 @@ def _left_out(shard: str, path: str, data: bytes) -> list[Problem]:
             "it an ordinary name, and pack the folder."
         )
         return [Problem("left-out", message, shard, path)]
+    if "." in path.rpartition("/")[2]:
+        return []
     message = "left out: it has no extension, so it is in no sample. `shardaudio extract` gets it."
-    return [warning("left-out", message, shard, path)] * ("." not in path.rpartition("/")[2])
+    return [warning("left-out", message, shard, path)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import re
@@ -10,19 +9,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..._problems import Problem
-from ...cli._arguments import Options
-from ...errors import LabelError
-from ...formats._keys import KeyRule
-from ...labels._columns import columns_of, is_audio_file, name_in
-from ...labels._cuts import Cut
-from ...labels._match import cut_columns_of
-from ...labels._options import Reading
-from ...labels._read import read_rows
-from ...storage._open import is_remote, local_path
-from ...storage._redact import redact, without_secrets
-from ._folder import readable_key, renamed
-from ._items import Item, Part, Span
+from .._problems import Problem
+from ..errors import LabelError
+from ..formats._keys import KeyRule
+from ..labels._columns import columns_of, is_audio_file, name_in
+from ..labels._cuts import Cut
+from ..labels._match import cut_columns_of
+from ..labels._options import Reading
+from ..labels._read import read_rows
+from ..storage._access import Options
+from ..storage._open import is_remote, local_path
+from ..storage._redact import redact, without_secrets
+from ._items import Item, Part, RowCut
+from ._keys import readable_key, renamed
 
 _MANIFEST = re.compile(
     r"\.(jsonl?|ndjson|csv|tsv|txt|scp|list)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE
@@ -35,7 +34,7 @@ def is_manifest(url: str) -> bool:
     return bool(_MANIFEST.search(url if local_path(url) else url.partition("?")[0]))
 
 
-class _Entry(NamedTuple):
+class _ListedFile(NamedTuple):
     file: Part
     row: bytes
     cut: Cut | None
@@ -53,6 +52,10 @@ def manifest_items(
     keys: KeyRule | None,
     problems: list[Problem],
 ) -> list[Item]:
+    """An item for each row. A row that cannot be followed adds an error to `problems` instead.
+
+    Relative paths start at `root`, or else beside their manifest.
+    """
     roots = [_absolute(root) if root else _absolute(url).rpartition("/")[0] for url in urls]
     entries = [
         entry
@@ -79,12 +82,12 @@ def _stems(urls: list[str], root: str) -> list[str]:
     stems = [redact(url).rpartition(".")[0] for url in urls]
     start = f"{redact(root).rstrip('/')}/"
     if not all(stem.startswith(start) for stem in stems):
-        folders = zip(*(stem.split("/")[:-1] for stem in (min(stems), max(stems))), strict=False)
-        start = "".join(f"{a}/" for a, _ in itertools.takewhile(lambda p: p[0] == p[1], folders))
+        common = os.path.commonprefix(stems)  # noqa: RUF071 (they may be URLs)
+        start = common[: common.rfind("/") + 1]
     return [stem[len(start) :].replace("://", "/").lstrip("/") for stem in stems]
 
 
-def _spans(entries: list[_Entry]) -> list[Span | None]:
+def _spans(entries: list[_ListedFile]) -> list[RowCut | None]:
     cuts_of_file: dict[str, set[Cut | None]] = defaultdict(set)
     for entry in entries:
         cuts_of_file[entry.file.url].add(entry.cut)
@@ -94,7 +97,7 @@ def _spans(entries: list[_Entry]) -> list[Span | None]:
         url, cut = entry.file.url, entry.cut
         if url in has_offsets and (cut is None or cut.start is None):
             cut = entry.beginning
-        spans.append(cut and Span(cut, len(cuts_of_file[url]) == 1))
+        spans.append(cut and RowCut(cut, len(cuts_of_file[url]) == 1))
     return spans
 
 
@@ -105,7 +108,7 @@ def _absolute(url: str) -> str:
 
 def _entries(
     url: str, options: Options, root: str, reading: Reading, problems: list[Problem]
-) -> Iterator[_Entry]:
+) -> Iterator[_ListedFile]:
     is_kaldi = bool(_KALDI_LIST.search(redact(url)))
     for row in read_rows(url, options, reading):
         try:
@@ -129,7 +132,7 @@ def _check_server(url: str, root: str) -> None:
         )
 
 
-def _entry(values: Mapping[str, Any], root: str, reading: Reading, is_kaldi: bool) -> _Entry:
+def _entry(values: Mapping[str, Any], root: str, reading: Reading, is_kaldi: bool) -> _ListedFile:
     shown = _without_secrets(values)
     columns = columns_of(shown, reading.on)
     named = [column for column in columns.names if column in values]
@@ -149,7 +152,7 @@ def _entry(values: Mapping[str, Any], root: str, reading: Reading, is_kaldi: boo
         raise LabelError(cut.fault)
     row = json.dumps(shown, ensure_ascii=False).encode("utf-8", "backslashreplace")
     utterance = name_in(values.get("id")) if is_kaldi else ""
-    return _Entry(_locate(name, root), row, cut, cut_columns.beginning(values), utterance)
+    return _ListedFile(_locate(name, root), row, cut, cut_columns.beginning(values), utterance)
 
 
 def _without_secrets(value: Any) -> Any:

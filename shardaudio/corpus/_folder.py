@@ -8,40 +8,33 @@ import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ..._problems import Problem, warning
-from ...audio._probe import has_audio_extension
-from ...formats._keys import KeyRule
-from ._files import HEAD_BYTES, is_audio, is_clutter, is_clutter_folder
+from .._problems import Problem, warning
+from ..audio._probe import has_audio_extension
+from ..formats._keys import KeyRule
+from ._file_kinds import HEAD_BYTES, is_audio, is_clutter, is_clutter_folder
 from ._items import Item, Part
+from ._keys import readable_key, renamed
 
 _LABELS_OF_MANY = re.compile(r"(\.(csv|tsv|jsonl|trans\.txt)|transcripts\.txt)(\.gz)?$")
 
 
-def readable_key(stem: str, keys: KeyRule | None) -> str:
-    """Readers pass over a name that starts with a dot, and by default end a key at its first."""
-    folder, slash, base = stem.rpartition("/")
-    if keys == "last-dot":
-        return folder + slash + base.lstrip(".").rjust(len(base), "_")
-    return folder + slash + base.replace(".", "_")
-
-
-def renamed(url: str, key: str) -> Problem:
-    if url.rpartition("/")[2].startswith("."):
-        return warning("renamed", f"its key is {key!r}, since readers pass over hidden files.", url)
-    fix = "To keep the dots, pack and read with the key rule last-dot."
-    return warning("renamed", f"its key is {key!r}, since a dot would end it. {fix}", url)
-
-
 @dataclass
 class FolderScan:
+    """Lists a local folder. What is left out or renamed on the way is added to `problems`."""
+
     keys: KeyRule | None
     """None: a clip's stem is its whole name but the extension, and other files join a clip."""
     keeps_all: bool
-    is_output: Callable[[str], bool]
+    """Whether files that share their stem with no audio are samples too."""
+    is_excluded: Callable[[str], bool]
+    """Takes a real path. It keeps shards that are being written out of their own input."""
     problems: list[Problem]
 
     def items(self, folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[Item]:
-        """In order of name, with a folder's files before its subfolders."""
+        """In order of name, with a folder's files before its subfolders.
+
+        `prefix` starts each key, and `above` holds the real paths of the enclosing folders.
+        """
         real = os.path.realpath(folder)
         if real in above:
             self._skip(folder, "it is a link to a folder that holds it. Remove the link.")
@@ -58,11 +51,12 @@ class FolderScan:
             try:
                 status = os.stat(path)
                 if stat.S_ISDIR(status.st_mode):
-                    subfolders += [] if is_clutter_folder(name) else [name]
+                    if not is_clutter_folder(name):
+                        subfolders.append(name)
                 elif not stat.S_ISREG(status.st_mode):
                     if is_wanted:
                         self._skip(path, "it is no regular file. Copy its content to one.")
-                elif not (self.is_output(os.path.join(real, name)) or _is_clutter(path)):
+                elif not (self.is_excluded(os.path.join(real, name)) or _is_clutter(path)):
                     files[name] = status
             except OSError as error:
                 if is_wanted:

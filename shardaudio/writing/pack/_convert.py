@@ -1,4 +1,4 @@
-"""An item says where the bytes of one sample lie. A worker turns it into tar blocks."""
+"""Reads the files of an item, converts its audio, and makes tar blocks. It runs in a worker."""
 
 from __future__ import annotations
 
@@ -12,47 +12,16 @@ from ...audio._encode import FORMATS, encode_audio, nearest_rate
 from ...audio._probe import clip_names, open_clip
 from ...audio._render import Rendering
 from ...audio._source import MemorySource, Source
-from ...cli._arguments import Options
 from ...cli._members import naming_errors
+from ...corpus._items import Item, Part
 from ...errors import AudioError, SampleError, ShardAudioError
 from ...formats._keys import KeyRule, Naming
-from ...labels._cuts import Cut
 from ...labels._excerpts import select
+from ...storage._access import Options
 from ...storage._open import open_url
 from ...storage._redact import redact
 from .._names import check_names
 from .._tar_stream import Headers, encode_sample
-
-
-class Part(NamedTuple):
-    field: str
-    url: str
-    size: int
-    stamp: int | str
-    """With the size, it shows a source that has changed since an interrupted run."""
-    offset: int | None = None
-    """Within a spool. None if the part is the whole file."""
-
-
-class Span(NamedTuple):
-    cut: Cut
-    is_only_cut: bool
-    """No row states another cut of this file, so it may be the finished segment."""
-
-
-class Item(NamedTuple):
-    key: str
-    parts: tuple[Part, ...]
-    row: bytes | None = None
-    """A manifest's, as JSON."""
-    span: Span | None = None
-    """The part of its file that the row states."""
-    shard: str | None = None
-    """Where a spooled sample came from."""
-
-    @property
-    def size(self) -> int:
-        return sum(part.size for part in self.parts)
 
 
 class Packed(NamedTuple):
@@ -64,6 +33,8 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
+    """What becomes of each sample. Its `repr` is part of the journal's digest."""
+
     keys: KeyRule
     format: str | None
     sample_rate: int | None
@@ -82,7 +53,8 @@ def _pack_item(item: Item, recipe: Recipe, options: Options) -> Packed:
     members: dict[str, bytes] = {} if item.row is None else {"json": item.row}
     problems: list[Problem] = []
     for part in item.parts:
-        shard, name = item.shard or redact(part.url), item.shard and f"{item.key}.{part.field}"
+        shard = item.shard or redact(part.url)
+        name = f"{item.key}.{part.field}" if item.shard else None
         try:
             with naming_errors(shard):
                 field, data, notes = _pack_part(part, item, recipe, options)
@@ -99,20 +71,21 @@ def _pack_item(item: Item, recipe: Recipe, options: Options) -> Packed:
 def _pack_part(
     part: Part, item: Item, recipe: Recipe, options: Options
 ) -> tuple[str, bytes, dict[str, str]]:
+    """The member's field and bytes, and any warnings by their kind."""
     is_clip = part.field in clip_names(other.field for other in item.parts)
     with open_url(part.url, options) as file:
         if part.offset is not None:
             file.seek(part.offset)
         if not (is_clip and (recipe.converts or item.span)):
             data = file.read(-1 if part.offset is None else part.size)
-            return part.field, data, _doubts(part.field, data) if is_clip else {}
+            return part.field, data, _header_warnings(part.field, data) if is_clip else {}
         if part.offset is not None:
             return _convert(MemorySource(file.read(part.size)), part.field, item, recipe)
         with open_source(file) as source:
             return _convert(source, part.field, item, recipe)
 
 
-def _doubts(field: str, data: bytes) -> dict[str, str]:
+def _header_warnings(field: str, data: bytes) -> dict[str, str]:
     """A copy is made whatever its bytes, but a header that is plainly bad deserves a word."""
     try:
         open_clip(MemorySource(data), field)

@@ -1,11 +1,11 @@
-"""Which files `pack` must not lose, and which it passes over without a word."""
+"""Tells audio, which must not be lost, from the clutter that is passed over without a word."""
 
 from __future__ import annotations
 
 import re
 
-from ...audio._probe import has_audio_extension
-from ...formats._keys import Naming
+from ..audio._probe import has_audio_extension
+from ..formats._keys import Naming
 
 HEAD_BYTES = 16
 

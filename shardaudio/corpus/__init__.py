@@ -1,0 +1,1 @@
+"""Lists the samples of a corpus of loose files, from its folder or its manifests."""
