@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import os
 
+from ._wording import spell
 from .errors import ShardAudioError
 
 TRUSTED_SAMPLES_PER_BYTE = 64
@@ -36,10 +37,10 @@ class Limit:
     def check(self, amount: int, claim: str, kind: type[ShardAudioError]) -> None:
         """`claim` says what is too large, with {} for the amount."""
         if amount > self.value:
+            means = spell(f"shardaudio.limits({self.name}=...) or", "the variable")
             raise kind(
                 f"{claim.format(f'{amount:,}')}, over the limit of {self.value:,}. Unless that is "
-                f"damage or a mistake, raise the limit with shardaudio.limits({self.name}=...) or "
-                f"{self.variable}."
+                f"damage or a mistake, raise the limit with {means} {self.variable}."
             )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._limits import CHANNELS, DECODED_SAMPLES, SAMPLE_RATE
+from .._wording import spell
 from ..errors import AudioError
 
 Samples = NDArray[np.float32]
@@ -69,7 +70,8 @@ class NoSoundError(AudioError):
 
 def no_sound(format: str) -> NoSoundError:
     return NoSoundError(
-        f"the {format} data has no audio track. Leave it out, or skip it with a handler."
+        f"the {format} data has no audio track. Leave it out"
+        + spell(", or skip it with a handler.", ".")
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._limits import JSON_DEPTH
+from .._wording import spell
 from ..errors import SampleError
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -23,7 +24,7 @@ def decode_text(data: bytes) -> str:
         raise SampleError(
             f"its text is not valid {error.encoding.upper()} at byte {error.start:,}, so it is "
             "damaged or in another encoding, such as Latin-1 or GBK. Convert it to UTF-8 with "
-            "iconv, or give decode() a handler for it."
+            f"iconv{spell(', or give decode() a handler for it', '')}."
         ) from None
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._wording import spell
 from ..errors import ShardAudioError, ShardError, StorageError
 from ..formats._keys import KeyRule, Naming
 from ..storage._address import Address, Version
@@ -51,9 +52,10 @@ def store(target: Address, data: bytes) -> None:
     try:
         target.write(data)
     except OSError as error:
+        option = spell("index_dir= or SHARDAUDIO_INDEX_DIR, without index_beside=", "--index-dir")
         raise StorageError(
             f"an index cannot be written here ({error.strerror or error}). Give a writable "
-            "folder as index_dir= or SHARDAUDIO_INDEX_DIR, without index_beside=.",
+            f"folder as {option}.",
             url=redact(target.url),
         ) from None
 

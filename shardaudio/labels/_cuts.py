@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from .._wording import spell
 from ..errors import LabelError
 from ..storage._redact import without_queries
 from ._columns import is_time, plain
@@ -17,7 +18,6 @@ Roles: TypeAlias = tuple[tuple[str, str | None], ...]
 """The `segments` argument: each role that it names, with its column or None."""
 
 NO_SEGMENTS: Roles = (("start", None), ("channel", None))
-ADVICE = "Name the segment's columns with segments=, or pass segments=False to keep them as labels."
 ROUNDING_SECONDS = 0.05
 """How far a row's times may miss each other, or the end of their recording."""
 
@@ -44,6 +44,18 @@ _UNIT = re.compile(r"(.*?)(?:in)?(s|secs?|seconds|ms|msec|milliseconds|samples?|
 _CHANNEL_COLUMNS = ("channelselector", "channel", "channelid", "channelindex", "channelidx", "chan")
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
 _CLOCK = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
+
+
+def segments_advice() -> str:
+    return (
+        f"Name the segment's columns with {spell('segments=', '--segments')}, or pass "
+        f"{spell('segments=False', '--no-segments')} to keep them as labels."
+    )
+
+
+def channel_advice() -> str:
+    option = spell("segments={'channel': None}", "--segments channel=")
+    return f"pass {option} to keep it as a label."
 
 
 class Kind(enum.Enum):
@@ -110,7 +122,7 @@ class Cut(NamedTuple):
                 return start / unit, duration if is_stated else (self.end - start) / unit
         raise LabelError(
             f"its start {start:g} and end {self.end:g} disagree with its duration {duration:g}. "
-            + ADVICE
+            + segments_advice()
         )
 
 
@@ -135,7 +147,8 @@ class _Time(NamedTuple):
         if not 0 <= number < math.inf:
             raise LabelError(
                 f"its {self.column} is {without_queries(repr(value))}, which is no time. Write a "
-                "number from 0 on, such as 1.25, or pass segments=False to keep it as a label."
+                "number from 0 on, such as 1.25, or pass "
+                f"{spell('segments=False', '--no-segments')} to keep it as a label."
             )
         return number / 1000 if self.unit == "ms" else number
 
@@ -163,7 +176,7 @@ class CutColumns(NamedTuple):
         if self.is_channel_sure and channels is None and value not in (None, ""):
             fault = (
                 f"its {self.channel} is {without_queries(repr(value))}, which is no channel. Write "
-                "a number from 0 on, or pass segments={'channel': None} to keep it as a label."
+                f"a number from 0 on, or {channel_advice()}"
             )
             return Cut(0, fault=fault)
         try:
@@ -255,7 +268,8 @@ def cut_columns(header: tuple[str, ...], roles: Roles, names_recording: bool) ->
     evident = next((spellings[name] for name in _CHANNEL_COLUMNS if name in spellings), None)
     channel = found.get("channel", evident)
     if missing := [name for role, name in named.items() if name and not found[role]]:
-        fault = f"it has no column {missing[0]!r}. Pass some of its columns as segments=: {header}."
+        option = spell("segments=", "--segments")
+        fault = f"it has no column {missing[0]!r}. Pass some of its columns as {option}: {header}."
         return CutColumns(None, None, None, Kind.SURE, None, without_queries(fault))
     if "start" in named:
         start, end, duration = (
@@ -267,7 +281,8 @@ def cut_columns(header: tuple[str, ...], roles: Roles, names_recording: bool) ->
         start, end, duration, kind = _evident_times(header, names_recording)
     length = end or duration
     if start and length and start.in_samples != length.in_samples:
-        fault = f"of its {start.column} and {length.column}, only one is in samples. {ADVICE}"
+        fault = f"of its {start.column} and {length.column}, only one is in samples. "
+        fault += segments_advice()
         return CutColumns(None, None, None, kind, None, fault)
     is_channel_sure = "channel" in named or plain(channel or "") == "channelselector"
     return CutColumns(start, end, duration, kind, channel, is_channel_sure=is_channel_sure)

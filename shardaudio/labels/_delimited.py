@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from .._wording import spell
 from ._cells import Cells, split_either, split_plain, split_quoted, split_words
 from ._columns import AnyCase, Unheaded, columns_of, is_audio_file, plain
 from ._json import Rows
@@ -61,7 +62,7 @@ def _refusing_broken_lines(rows: Rows, on: str | None, is_table: bool) -> Rows:
                     stray,
                     f"has no id like those of the rows {last_id!r} and {name!r} around it. If "
                     "a text holds a line break, join its lines. If it is a row, pass the "
-                    "file's delimiter=.",
+                    f"file's {spell('delimiter=', '--delimiter')}.",
                 )
             last_id, stray = name, None
         elif " " in name or not is_table:
@@ -90,7 +91,8 @@ def _read_pairs(
                 raise at_line(
                     line,
                     "has no tab after an id, as the other lines have. If a text holds a line "
-                    "break, join its lines. If any space ends an id, pass delimiter=' '.",
+                    "break, join its lines. If any space ends an id, pass "
+                    + spell("delimiter=' '.", "--delimiter ' '."),
                 )
         yield line, {columns[0]: key.strip(), columns[1]: "".join(rest).strip()}
 
@@ -141,7 +143,8 @@ def _read_table(rows: Cells, layout: Layout, blank: int, given: tuple[str, ...])
     if twice := [name for name in header if header.count(name) > 1]:
         raise at_line(
             blank + layout.start,
-            f"names two columns {twice[0]!r}. Rename one, or, if it is no header, pass columns=.",
+            f"names two columns {twice[0]!r}. Rename one, or, if it is no header, pass "
+            f"{spell('columns=', '--columns')}.",
         )
     widths = Widths(len(header), stated, sample, layout.separator)
     numbers = Numbers(header, sample, layout.separator)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from .._wording import spell
 from ..audio._clip import AudioMetaData
 from ..errors import LabelError
-from ._cuts import ADVICE, ROUNDING_SECONDS, Cut, Kind
+from ._cuts import ROUNDING_SECONDS, Cut, Kind, channel_advice, segments_advice
 
 _TWO_DECIMALS = 0.01
 _PADDING_SECONDS = 0.1
@@ -37,7 +38,7 @@ def select(
             if cut.kind is Kind.DOUBTFUL or (cut.kind is Kind.LIKELY and names_source):
                 raise LabelError(
                     f"it states a span from {offset:g} s, which may be a segment to cut or only a "
-                    f"label. {ADVICE}"
+                    f"label. {segments_advice()}"
                 )
             frames = _frames(offset, duration, meta)
     may_be_finished = is_only_cut and len(frames) == meta.num_frames
@@ -68,7 +69,7 @@ def _frames(offset: float, duration: float | None, meta: AudioMetaData) -> range
         raise LabelError(
             f"a segment with the offset {offset:g}{length} passes the end of its recording, which "
             f"lasts {seconds:.3f} s. Give times in seconds, from the start of this recording. "
-            "If the clip is already cut, pass segments=False."
+            f"If the clip is already cut, pass {spell('segments=False', '--no-segments')}."
         )
     start = round(offset * rate)
     stop = frames if duration is None else min(start + round(max(duration, 0) * rate), frames)
@@ -88,5 +89,5 @@ def _channels(
         return None  # The row says which channels of its recording the clip was made from.
     raise LabelError(
         f"it names the channel {max(wanted)}, but its recording has {count}, counted from 0. "
-        "Correct it, or pass segments={'channel': None} to keep it as a label."
+        f"Correct it, or {channel_advice()}"
     )

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._wording import spell
 from ..errors import SampleError
 from ._claims import MOST_SLOTS, Claims
 from ._manifest import Manifest
@@ -28,6 +29,10 @@ def names_of_sample(key: str, fields: Sequence[str]) -> list[Name]:
     if is_plain or (plain := parse_name(key)).parts == member.parts:
         return [member]
     return [member, plain]
+
+
+def _on() -> str:
+    return spell("on=", "--on")
 
 
 class Matcher:
@@ -69,7 +74,7 @@ class Matcher:
             raise SampleError(
                 f"names repeat among {self._files(None)}, and it is not evident which of those is "
                 "this shard's. Name or number each label file like its shard, or give each shard "
-                "a dataset and a join() of its own."
+                + spell("a dataset and a join() of its own.", "a run of its own.")
             )
         return self._pairing.file_of(shard)
 
@@ -84,7 +89,7 @@ class Matcher:
         ):
             raise SampleError(
                 f"its match is ambiguous: {describe(first.row, first.column)} fits, but names "
-                f"another clip as its {column}. Choose the column with on=."
+                f"another clip as its {column}. Choose the column with {_on()}."
             )
         for match in matches:
             # A finished segment and its recording may both go by the segment's row.
@@ -93,7 +98,7 @@ class Matcher:
                 raise SampleError(
                     f"its match is ambiguous: {describe(match.row, match.column)} fits, but also "
                     f"fits {rival}, which has already got it. Give each clip a row that spells its "
-                    "folders and letter case, or choose another column with on=."
+                    f"folders and letter case, or choose another column with {_on()}."
                 )
         return matches
 
@@ -111,15 +116,15 @@ class Matcher:
         if name_one_clip(matches) and (self._many or are_parts(matches)):
             return
         if len({match.column for match in matches}) > 1:
-            fix = "Choose the column with on="
+            fix = f"Choose the column with {_on()}"
         elif len({match.row.file for match in matches}) > 1:
             fix = "Give one label file for each shard, named or numbered like it"
         elif len({match.name.parts for match in matches}) > 1:
-            fix = "Pack the clips with their folders, or choose another column with on="
+            fix = f"Pack the clips with their folders, or choose another column with {_on()}"
         else:
             fix = (
-                "Keep one, pass many=True to get them as a list, or, if they are segments, name "
-                "their columns with segments="
+                f"Keep one, pass {spell('many=True to get them as a list', '--many')}, or, if they "
+                f"are segments, name their columns with {spell('segments=', '--segments')}"
             )
         first, last = (self._manifest.describe(m.row, m.column) for m in (matches[0], matches[-1]))
         raise SampleError(
@@ -134,7 +139,7 @@ class Matcher:
         if row := self._manifest.namesake(name, file):
             return (
                 f"{start} Line {row.line:,} ({self._manifest.name_of(row)}) names other folders. "
-                "If it means this clip, pass match='name'"
+                "If it means this clip, pass " + spell("match='name'", "--match name")
             )
         if numbered := _PACKED_ROW.fullmatch(name.parts[0]):
             recording = name._replace(parts=(numbered[1], *name.parts[1:]))
@@ -143,11 +148,11 @@ class Matcher:
                     f"{start} It seems to be one of the rows that pack has made of "
                     f"{numbered[1]!r}. Take its row from sample['json'], with no join()"
                 )
-        has_dots = any("." in field.removesuffix(".gz") for field in fields)
-        return (
-            f"{start} Rows have names such as {self._manifest.facts.example}. Choose another "
-            "column with on=" + (", pass keys='last-dot' if names have dots" if has_dots else "")
-        )
+        fix = f"Choose another column with {_on()}"
+        if any("." in field.removesuffix(".gz") for field in fields):
+            option = spell("keys='last-dot'", "--keys last-dot")
+            fix += f", pass {option} if names have dots"
+        return f"{start} Rows have names such as {self._manifest.facts.example}. {fix}"
 
     def _files(self, file: int | None) -> str:
         files = self._manifest.files if file is None else [self._manifest.files[file]]

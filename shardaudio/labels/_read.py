@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._limits import check_unpacked
+from .._wording import spell
 from ..errors import LabelError, ShardAudioError, ShardError
 from ..formats._compression import Decompressed, compression_of
 from ..formats._detect import open_archive
@@ -141,8 +142,9 @@ def _parse(head: bytes, read: Callable[[int], bytes], path: str, reading: Readin
         rows = read_lines(split_lines(pieces), name, reading)
     elif is_table:
         raise LabelError(
-            "it is JSON, and delimiter= and a list of columns= are for tables. To rename a "
-            "column, pass columns={'old': 'new'}."
+            f"it is JSON, and {spell('delimiter=', '--delimiter')} and a list of "
+            f"{spell('columns=', '--columns')} are for tables. To rename a column, pass "
+            + spell("columns={'old': 'new'}.", "--columns old=new.")
         )
     else:
         rows = read_json(pieces, holds_lines, reading.on)
@@ -154,5 +156,8 @@ def _renamed(rows: Rows, renames: tuple[tuple[str, str], ...]) -> Rows:
     for line, values in rows:
         renamed = type(values)((new_names.get(plain(old), old), values[old]) for old in values)
         if len(renamed) < len(values):
-            raise at_line(line, "would have two columns of one name. Pass other names as columns=.")
+            option = spell("columns=", "--columns")
+            raise at_line(
+                line, f"would have two columns of one name. Pass other names as {option}."
+            )
         yield line, renamed

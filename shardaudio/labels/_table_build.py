@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from .._wording import spell
 from ..errors import LabelError
 from ..storage._access import Access
 from ..storage._redact import redact, without_queries
@@ -143,11 +144,15 @@ def _example(row: Row, columns: Columns) -> str:
 
 def _no_column(row: Row, on: str | None) -> str:
     columns = without_queries(", ".join(map(repr, list(row.values)[:30])))
+    option = spell("on=", "--on")
     if on is not None:
-        return f"no row has a name in a column {on!r}. Pass one of its columns as on=: {columns}."
+        return (
+            f"no row has a name in a column {on!r}. Pass one of its columns as {option}: {columns}."
+        )
     return (
         f"it is not evident which column names the clips. Line {row.line:,} has the columns "
-        f"{columns}: pass one as on=. If those are not its columns, name them with columns=."
+        f"{columns}: pass one as {option}. If those are not its columns, name them with "
+        f"{spell('columns=', '--columns')}."
     )
 
 

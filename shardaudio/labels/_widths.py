@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from .._wording import spell
 from ..storage._redact import without_queries
 from ._columns import is_audio_file
 from ._text import at_line
@@ -55,7 +56,7 @@ class Widths:
             line,
             f"has {len(cells)} cell{'s' * (len(cells) > 1)} where the table has {width} columns: "
             f"{without_queries(separator.join(cells))[:80]!r}. {fix}. If the table is laid out "
-            "otherwise, pass delimiter= and columns=.",
+            f"otherwise, pass {spell('delimiter= and columns=', '--delimiter and --columns')}.",
         )
 
     def _is_trimmed(self, cells: list[str]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+from .._wording import spell
 from ..errors import SampleError
 from ..formats._keys import Naming
 
@@ -42,8 +43,9 @@ def _problem(key: str, field: str, naming: Naming) -> str | None:
         return "readers pass over hidden files, side files and __x__ folders. Use another key."
     if name.key == key:
         return None
+    option = spell('keys="last-dot"', "--keys last-dot")
     fix = (
-        'Replace the dots in the key, or pass keys="last-dot" to both the writer and the reader.'
+        f"Replace the dots in the key, or pass {option} to both the writer and the reader."
         if naming.keys == "first-dot"
         else "Replace the dots in the field."
     )

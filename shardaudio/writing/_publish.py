@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Literal
 
+from .._wording import spell
 from ..errors import ShardNotFoundError, StorageError
 from ..index._beside import Beside, examine_beside
 from ..storage._address import Address
@@ -27,8 +28,8 @@ class ShardExistsError(StorageError, FileExistsError):
 
 def refusal(url: str) -> ShardExistsError:
     return ShardExistsError(
-        "it exists, and is not what this run writes. Choose another name, or pass overwrite=True "
-        "to replace the shards that are there.",
+        "it exists, and is not what this run writes. Choose another name, or pass "
+        f"{spell('overwrite=True', '--overwrite')} to replace the shards that are there.",
         url=redact(url),
     )
 
@@ -45,7 +46,8 @@ def looking(url: str, overwrite: bool) -> Iterator[None]:
         if error.status not in _REFUSALS:
             raise
         if not overwrite:
-            advice = "If you may write there but not read, pass overwrite=True to write unchecked."
+            option = spell("overwrite=True", "--overwrite")
+            advice = f"If you may write there but not read, pass {option} to write unchecked."
             error.args = (f"{error.args[0]} {advice}",)
             raise
 

@@ -9,6 +9,7 @@ import os
 import sys
 from typing import Any
 
+from ..._wording import spell
 from ...errors import StorageError
 from .._access import TIMEOUT_SECONDS, Access
 from ._http_session import http_session
@@ -83,7 +84,11 @@ def own_filesystem(url: str, access: Access) -> Any:
     protocol = protocol_of(url)
     if protocol in S3 and "@" in url.split("/")[2]:
         raise StorageError(
-            "keys cannot stand in an s3:// URL. Pass storage_options={'key': ..., 'secret': ...}."
+            "keys cannot stand in an s3:// URL. "
+            + spell(
+                "Pass storage_options={'key': ..., 'secret': ...}.",
+                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+            )
         )
     is_versioned = protocol in S3 and "?versionId=" in url
     key = (event_loop(), f"{protocol} {is_versioned} {settings_token(access)}")

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..._wording import spell
 from ...errors import ShardNotFoundError, StorageError
 from .._redact import redact, redact_text
 from ._clients import HTTP, HUB, S3, last_protocol
@@ -53,13 +54,7 @@ _STALE_CODES = {
 _ADVICE_BY_CODE = {
     "InvalidObjectState": "It is archived, as in Glacier. Restore it first.",
     "RequestTimeTooSkewed": "This machine's clock is wrong. Set it.",
-    "SignatureDoesNotMatch": "Check the credentials in storage_options or the AWS settings.",
 }
-_STALE_ADVICE = (
-    "The credentials are wrong or have expired, and no newer ones were found. Check them and the "
-    "endpoint. Keys that change during a run must come from the AWS credentials file, a role or a "
-    "credential_process, and not from storage_options or variables."
-)
 _PROXY = "the proxy that http_proxy or https_proxy names, or no_proxy"
 _PACKAGES = {
     **dict.fromkeys(S3, ("s3fs", "s3")),
@@ -175,9 +170,14 @@ def _refused(
         error = ShardNotFoundError(f"it was not found ({cause}). {fix}")
     elif protocol in S3 and code in _STALE_CODES:
         outlook = Outlook.STALE_KEYS
-        error = StorageError(f"access was denied ({cause}). {_STALE_ADVICE}")
+        error = StorageError(
+            f"access was denied ({cause}). The credentials are wrong or have expired, and no newer "
+            "ones were found. Check them and the endpoint. Keys that change during a run must come "
+            "from the AWS credentials file, a role or a credential_process, and not from "
+            f"{_options_name()} or variables."
+        )
     elif status in (401, 403):
-        fix = _ADVICE_BY_CODE.get(code) or _advice_on_denial(protocol)
+        fix = _ADVICE_BY_CODE.get(code) or _advice_on_denial(protocol, code)
         error = StorageError(f"access was denied ({cause}). {fix}")
     else:
         error = StorageError(
@@ -194,14 +194,19 @@ def _refused(
     return Failure(error, outlook, f"status {cause}", wait)
 
 
-def _advice_on_denial(protocol: str) -> str:
+def _options_name() -> str:
+    return spell("storage_options", "--storage-options")
+
+
+def _advice_on_denial(protocol: str, code: str) -> str:
+    options = _options_name()
+    if code == "SignatureDoesNotMatch":
+        return f"Check the credentials in {options} or the AWS settings."
     if protocol in HTTP:
-        return (
-            "Check the credentials in the URL or in storage_options. A signed URL may have expired."
-        )
+        return f"Check the credentials in the URL or in {options}. A signed URL may have expired."
     if protocol in S3:
         return (
-            "Check the credentials in storage_options or the AWS settings, and the endpoint. Check "
+            f"Check the credentials in {options} or the AWS settings, and the endpoint. Check "
             "the key too: S3 answers so for a missing one, unless you may list the bucket."
         )
     if protocol == HUB:
@@ -209,7 +214,7 @@ def _advice_on_denial(protocol: str) -> str:
             "Set HF_TOKEN, or run `hf auth login`, with a token that has the right. For a gated "
             "repository, accept its terms on its page."
         )
-    return "Check the credentials in storage_options, and the path."
+    return f"Check the credentials in {options}, and the path."
 
 
 def _seconds(retry_after: str) -> float:
@@ -226,15 +231,18 @@ def _failed(error: Exception, url: str, options: Mapping[str, Any] | None, doing
     shown = chain[1] if isinstance(error, FileNotFoundError) and chain[1:] else error
     names = {kind.__name__ for each in chain for kind in type(each).__mro__}
     cause = redact_text(f"{type(shown).__name__}: {shown}".removesuffix(": "), options, url)
-    outlook, fix = Outlook.FINAL, "Check the URL, the server and storage_options."
+    outlook, fix = Outlook.FINAL, f"Check the URL, the server and {_options_name()}."
     protocol = url.rpartition("::")[2].partition("://")[0]
     if isinstance(error, ImportError) and protocol in _PACKAGES:
         package, extra = _PACKAGES[protocol]
         fix = f"{protocol}:// needs {package}: pip install {package}, or 'shardaudio[{extra}]'."
     elif "NoCredentialsError" in names:
+        anonymous = spell(
+            "storage_options={'anon': True}", """--storage-options '{"anon": true}'"""
+        )
         fix = (
-            "Give key and secret in storage_options, or set AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY. For a public bucket, pass storage_options={'anon': True}."
+            f"Give key and secret in {_options_name()}, or set AWS_ACCESS_KEY_ID and "
+            f"AWS_SECRET_ACCESS_KEY. For a public bucket, pass {anonymous}."
         )
     elif names & _FINAL:
         pass

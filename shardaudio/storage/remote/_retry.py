@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ..._wording import spell
 from .._access import TIMEOUT_SECONDS, Access
 from .._redact import redact
 from ._clients import renew_s3_clients, settings_token
@@ -76,7 +77,7 @@ class Patience:
         self._failures += 1
         timeout = self._access.timeout or TIMEOUT_SECONDS
         budget = max(PATIENCE_TIMEOUTS * timeout, LEAST_PATIENCE_SECONDS)
-        advice = " A larger timeout= waits longer."
+        advice = spell(" A larger timeout= waits longer.", "")
         if failure.outlook is Outlook.DOUBTFUL and self._server() not in servers_heard:
             budget, advice = FIRST_CONTACT_SECONDS, ""
         if failure.wait_seconds > max(budget, _LONGEST_ASKED_SECONDS):
