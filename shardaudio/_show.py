@@ -33,10 +33,13 @@ _CELL = 'style="text-align:left;vertical-align:top"'
 
 
 class View:
-    """What `show` returns. A notebook displays its HTML, and a terminal its `repr`."""
+    """What `show` returns. A notebook displays its HTML, and a terminal its `repr`.
+
+    Args:
+        rows: Each member's name, its description, and HTML of our own making.
+    """
 
     def __init__(self, rows: list[tuple[str, str, str]]) -> None:
-        """Each row has a name, a description, and HTML of our own making."""
         self._rows = rows
 
     def __repr__(self) -> str:
@@ -51,11 +54,18 @@ class View:
 
 
 def show(sample: Any, *, max_seconds: float | None = 30, max_clips: int | None = 4) -> View:
-    """A sample as a table, with a waveform and a player for each clip.
+    """Show a sample as a table, with a waveform and a player for each clip.
 
-    It takes a sample that is encoded or decoded, a tuple of members, a `(tensor, rate)` pair, or
-    an audio batch, of which it shows `max_clips`. A player holds the first `max_seconds`. Damage is
-    shown, not raised, and nothing is unpickled. End a cell with it, or pass it to `display`.
+    Damage is shown, not raised, and nothing is unpickled.
+
+    Args:
+        sample: A sample that is encoded or decoded, a tuple of members, a `(tensor, rate)` pair,
+            or an audio batch.
+        max_seconds: How much of a clip's start its player holds. None is all.
+        max_clips: How many clips of a batch are shown. None is all.
+
+    Returns:
+        A view for a notebook: end a cell with it, or pass it to `display`. A terminal gets text.
     """
     check_seconds("max_seconds", max_seconds)
     check_count("max_clips", max_clips)

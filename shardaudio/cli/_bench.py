@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from .._problems import UsageError
-from .._processes import ProcessPool
+from .._processes import ProcessPool, result_of
 from ..audio._backend import backend
 from ..audio._probe import clip_names, open_clip
 from ..audio._render import Rendering
@@ -33,7 +33,7 @@ _GOOD_ENOUGH = 0.85
 """The fewest workers that reach this share of the best rate are advised."""
 
 
-class _Lane(NamedTuple):
+class _WorkerTotals(NamedTuple):
     """What one worker got through, and the seconds that it spent."""
 
     samples: int
@@ -93,7 +93,7 @@ def _decode(sample: Sample, rendering: Rendering) -> float:
     return seconds
 
 
-def _load(urls: list[str], args: argparse.Namespace) -> _Lane:
+def _load(urls: list[str], args: argparse.Namespace) -> _WorkerTotals:
     rendering = Rendering(args.sample_rate, args.mono)
     count, size, audio, reading, decoding = 0, 0, 0.0, 0.0, 0.0
     with contextlib.closing(_samples(urls, args.storage_options, Naming(args.keys))) as samples:
@@ -107,19 +107,21 @@ def _load(urls: list[str], args: argparse.Namespace) -> _Lane:
             reading, decoding = reading + middle - start, decoding + time.perf_counter() - middle
             count += 1
             size += sum(len(value) for value in sample.values() if isinstance(value, bytes))
-    return _Lane(count, size, audio, reading, decoding)
+    return _WorkerTotals(count, size, audio, reading, decoding)
 
 
-def _trial(lanes: list[_Lane]) -> dict[str, Any]:
+def _trial(workers: list[_WorkerTotals]) -> dict[str, Any]:
     def rate(name: str) -> float:
-        return float(sum(getattr(lane, name) / (lane.reading + lane.decoding) for lane in lanes))
+        return float(
+            sum(getattr(totals, name) / (totals.reading + totals.decoding) for totals in workers)
+        )
 
     return {
-        "workers": len(lanes),
+        "workers": len(workers),
         "samples_per_second": rate("samples"),
         "bytes_per_second": rate("size"),
         "audio_seconds_per_second": rate("audio"),
-        "storage_share": rate("reading") / len(lanes),
+        "storage_share": rate("reading") / len(workers),
     }
 
 
@@ -128,16 +130,16 @@ def run(args: argparse.Namespace, report: Report) -> None:
     if "-" in urls:
         raise UsageError("standard input can be read only once. Name the shards.")
     counts = sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
-    # Lanes start far apart, so that none finds in a cache what an earlier one has read.
+    # Workers start far apart, so that none finds in a cache what an earlier one has read.
     starts = (number * len(urls) // sum(counts) for number in range(sum(counts)))
     trials: list[dict[str, Any]] = []
     decoder = backend()  # Any warning comes here, rather than from each worker.
-    with ProcessPool(most, may_fork=True) as workers:
+    with ProcessPool(most, may_fork=True) as pool:
         report.progress.start("Measuring", len(counts), "trial")
         for count in counts:
             lists = [urls[start:] + urls[:start] for start in itertools.islice(starts, count)]
-            futures = [workers.submit(_load, own, args) for own in lists]
-            trials.append(_trial([future.result() for future in futures]))
+            futures = [pool.submit(_load, own, args) for own in lists]
+            trials.append(_trial([result_of(future) for future in futures]))
             report.progress.advance()
     best = max(trial["bytes_per_second"] for trial in trials)
     chosen = next(trial for trial in trials if trial["bytes_per_second"] >= _GOOD_ENOUGH * best)

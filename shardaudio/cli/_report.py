@@ -42,7 +42,7 @@ class Report:
         self.problems_are_output = False
         """Then every error is shown. Otherwise problems go to standard error."""
         self._counts: Counter[tuple[str, str]] = Counter()
-        self._items: int | None = None
+        self._is_listing = self._has_items = False
 
     @property
     def has_errors(self) -> bool:
@@ -56,22 +56,25 @@ class Report:
         """Printed at once, so that they outlast a job that is ended."""
         for problem in problems:
             self.problems.append(problem)
-            sort = problem.severity, problem.kind
-            self._counts[sort] += problem.severity == "warning" or not self.problems_are_output
-            if self._counts[sort] <= _SHOWN_OF_A_KIND[problem.severity]:
+            group = problem.severity, problem.kind
+            if problem.severity == "warning" or not self.problems_are_output:
+                self._counts[group] += 1
+            if self._counts[group] <= _SHOWN_OF_A_KIND[problem.severity]:
                 self._say(str(problem))
 
     def start_list(self, name: str) -> None:
         """For a list that may be too long to hold. Its items are printed as they come."""
         if self.as_json:
             sys.stdout.write(f"{{{json.dumps(name)}: [")
-            self._items = 0
+            self._is_listing = True
 
     def item(self, value: object) -> None:
-        sys.stdout.write(", " * bool(self._items) + json.dumps(value))
-        self._items = 1
+        separator = ", " if self._has_items else ""
+        sys.stdout.write(separator + json.dumps(value))
+        self._has_items = True
 
     def finish(self, fields: dict[str, Any], lines: Iterable[str] = ()) -> None:
+        """Print the result: `fields` and all problems as JSON, or else `lines`."""
         self.progress.close()
         for (severity, kind), count in self._counts.items():
             if (more := count - _SHOWN_OF_A_KIND[severity]) > 0:
@@ -81,9 +84,12 @@ class Report:
         if self.as_json:
             problems = [problem._asdict() for problem in self.problems]
             text = json.dumps({"ok": not self.has_errors, **fields, "problems": problems})
-            sys.stdout.write(f"{text}\n" if self._items is None else f"], {text[1:]}\n")
+            if self._is_listing:  # `start_list` has opened the object, and a list in it.
+                text = "], " + text.removeprefix("{")
+            sys.stdout.write(f"{text}\n")
 
     def fail(self, problem: Problem) -> None:
+        """Finish with the problem that has ended the command."""
         self.problems_are_output = False
         self.problems.append(problem)
         self._say(str(problem))

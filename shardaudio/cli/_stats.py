@@ -117,8 +117,9 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     }
     for name in _TALLIES:
         values = [f"{value} ({count:,})" for value, count in result[name].items()]
-        more = ["..."] * (len(values) > _VALUES_SHOWN)
-        rows[name.replace("_", " ")] = ", ".join(values[:_VALUES_SHOWN] + more) or "-"
+        if len(values) > _VALUES_SHOWN:
+            values = [*values[:_VALUES_SHOWN], "..."]
+        rows[name.replace("_", " ")] = ", ".join(values) or "-"
     rows["samples a shard"] = spread(result["balance"]["samples"], "{:,.0f}".format)
     rows["hours a shard"] = spread(result["balance"]["hours"], "{:,.3f}".format)
     rows["size of a shard"] = spread(result["balance"]["bytes"], size_text)

@@ -26,7 +26,7 @@ class ShardExistsError(StorageError, FileExistsError):
     """A writer would have to replace or remove a shard."""
 
 
-def refusal(url: str) -> ShardExistsError:
+def exists_error(url: str) -> ShardExistsError:
     return ShardExistsError(
         "it exists, and is not what this run writes. Choose another name, or pass "
         f"{spell('overwrite=True', '--overwrite')} to replace the shards that are there.",
@@ -35,8 +35,8 @@ def refusal(url: str) -> ShardExistsError:
 
 
 @contextlib.contextmanager
-def looking(url: str, overwrite: bool) -> Iterator[None]:
-    """Leaves the block if nothing is there, or if we may upload but not look, and `overwrite`."""
+def missing_is_fine(url: str, overwrite: bool) -> Iterator[None]:
+    """End the block quietly if nothing is at `url`, or, with `overwrite`, if we may not look."""
     try:
         yield
     except ShardNotFoundError:
@@ -53,7 +53,7 @@ def looking(url: str, overwrite: bool) -> Iterator[None]:
 
 
 def compare(draft: Draft, shard: Address, overwrite: bool) -> Found:
-    with looking(shard.url, overwrite):
+    with missing_is_fine(shard.url, overwrite):
         size = shard.version().size
         if size != draft.size:
             return "other" if size else "empty"
@@ -71,7 +71,7 @@ def publish_shard(
     """`found` spares a second comparison."""
     found = found or compare(draft, shard, overwrite)
     if found == "other" and not overwrite:
-        raise refusal(shard.url)
+        raise exists_error(shard.url)
     if found == "same":
         draft.discard()
     else:

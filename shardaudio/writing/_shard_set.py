@@ -21,7 +21,14 @@ from ..storage._open import local_path
 from ..storage._put import Draft, move, names_in, remove
 from ..storage._redact import redact
 from ..storage._urls import INDEX_SUFFIX
-from ._publish import compare, looking, publish_shard, refusal, remove_index, write_index
+from ._publish import (
+    compare,
+    exists_error,
+    missing_is_fine,
+    publish_shard,
+    remove_index,
+    write_index,
+)
 
 _EXAMPLE = 987654321  # A shard's number that shows where the number stands in a URL.
 
@@ -53,7 +60,7 @@ class ShardSet:
         self._can_hold = not re.search(r"(^|::)https?://", example, re.IGNORECASE)
         self._found: set[int] = set()
         if self._can_hold and has_number:
-            with looking(url_of(start or 0), overwrite):
+            with missing_is_fine(url_of(start or 0), overwrite):
                 self._found = self._list(before[len(self._folder) :], after)
         self._old = set(self._found) if start is None else set()
 
@@ -111,7 +118,7 @@ class ShardSet:
         place, so that readers fail, and the last old shard goes before the first new one comes.
         """
         if self._old and not self._overwrite:
-            raise refusal(self._url_of(min(self._old)))
+            raise exists_error(self._url_of(min(self._old)))
         for number, fingerprint in self._held.items():
             if _fingerprint(self._held_shard(number)) != fingerprint:
                 raise StorageError(
@@ -121,15 +128,15 @@ class ShardSet:
                 )
         # From here on, the held shards may be the only copy, so `abort` must leave them.
         numbers, self._held = sorted(self._held), {}
-        first, old = numbers[:1], sorted(self._old, reverse=True)
-        if first and old and len({*numbers, *old}) > 1:
-            remove_index(self._shard(first[0]))
-            self._shard(first[0]).write(self._note())
+        first, old = min(numbers, default=None), sorted(self._old, reverse=True)
+        if first is not None and old and len({*numbers, *old}) > 1:
+            remove_index(self._shard(first))
+            self._shard(first).write(self._note())
         for number in old:
-            if number not in first:
+            if number != first:
                 remove_index(self._shard(number))
                 remove(self._url_of(number), self._options)
-        for number in numbers[1:] + first:
+        for number in numbers[1:] + numbers[:1]:  # The note is replaced last.
             self._release(number)
         self._old.clear()
         with contextlib.suppress(StorageError):  # What a killed run left.
@@ -157,7 +164,11 @@ class ShardSet:
             shard = self._shard(int(digits))
             if name not in re.split(r"[/\\]", local_path(shard.url) or shard.url):
                 continue  # It is padded in another way.
-            if os.path.isfile(shard.path) if shard.path else not subpath or _fingerprint(shard):
+            if shard.path:
+                exists = os.path.isfile(shard.path)
+            else:  # A listed name is the shard's own, unless it is that of its folder.
+                exists = not subpath or bool(_fingerprint(shard))
+            if exists:
                 numbers.add(int(digits))
         return numbers
 
@@ -192,7 +203,7 @@ class ShardSet:
 def _fingerprint(shard: Address) -> Fingerprint:
     """Empty if the shard is missing."""
     fingerprint: Fingerprint = []
-    with looking(shard.url, overwrite=True):
+    with missing_is_fine(shard.url, overwrite=True):
         fingerprint += shard.version()
         fingerprint += shard.beside(INDEX_SUFFIX).version()
     return fingerprint
