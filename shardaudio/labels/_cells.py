@@ -72,10 +72,12 @@ def _needs_quoting(lines: list[str], separator: str, width: int) -> bool:
 
     rows = [line.split(separator) for line in lines if line.strip()]
     if not all(map(is_whole, rows)):  # A quoted cell may hold a line break or a separator.
-        reader, rows = csv.reader((f"{x}\n" for x in lines), delimiter=separator, strict=True), []
+        reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, strict=True)
+        rows = []
         try:
             for cells in reader:
-                rows += [cells] if any(cells) else []
+                if any(cells):
+                    rows.append(cells)
         except csv.Error:
             if reader.line_num <= _LINES_AHEAD or not rows:  # or else the look-ahead has cut it
                 return False

@@ -6,21 +6,24 @@ import zlib
 
 import numpy as np
 
-from ._names import Name
+from ._names import ClipName
 
 MOST_SLOTS = 1 << 20
 _RECENT_KEYS = 2000
 
 
 class Claims:
-    """Four bytes for each row. Past `slots` rows, several share a slot, and the latest has it."""
+    """Remembers a hash of the key that each row was given to, in four bytes.
+
+    Past `slots` rows, several rows share a slot, and it remembers the latest.
+    """
 
     def __init__(self, slots: int) -> None:
         self._slots = np.zeros(slots, np.uint32).data
-        self._recent: dict[int, Name] = {}
+        self._recent: dict[int, ClipName] = {}
 
-    def rival(self, row: int, key: Name) -> str | None:
-        """Records the claim, or says for a message who has made it before."""
+    def rival(self, row: int, key: ClipName) -> str | None:
+        """Give the row to `key`. If another key has it, describe that one for a message instead."""
         turn, slot = divmod(row, len(self._slots))
         # The high byte tells the rows of one slot apart, and is never 0. The rest is the key's.
         tag = turn % 255 + 1

@@ -58,7 +58,7 @@ def channel_advice() -> str:
     return f"pass {option} to keep it as a label."
 
 
-class Kind(enum.Enum):
+class Certainty(enum.Enum):
     """How sure it is that a row's times ask for a segment."""
 
     SURE = enum.auto()
@@ -78,7 +78,7 @@ class Cut(NamedTuple):
     end: float | None = None
     duration: float | None = None
     in_samples: bool = False
-    kind: Kind = Kind.SURE
+    kind: Certainty = Certainty.SURE
     channels: tuple[int, ...] | None = None
     """Empty for their average, and None for all."""
     fault: str = ""
@@ -86,11 +86,11 @@ class Cut(NamedTuple):
 
     @property
     def is_sure(self) -> bool:
-        return self.start is not None and self.kind is Kind.SURE
+        return self.start is not None and self.kind is Certainty.SURE
 
     def without_doubt(self) -> Cut | None:
         """Without a span that may be only a label."""
-        if self.kind is not Kind.DOUBTFUL:
+        if self.kind is not Certainty.DOUBTFUL:
             return self
         return None if self.channels is None else Cut(channels=self.channels)
 
@@ -118,7 +118,7 @@ class Cut(NamedTuple):
         # SpeechBrain gives a start and a stop in samples, and a duration in seconds.
         for unit in (rate,) if self.in_samples else (1, rate):
             if abs((self.end - start) / unit - duration) <= min(ROUNDING_SECONDS, duration / 2):
-                is_stated = self.kind is Kind.SURE and unit == 1
+                is_stated = self.kind is Certainty.SURE and unit == 1
                 return start / unit, duration if is_stated else (self.end - start) / unit
         raise LabelError(
             f"its start {start:g} and end {self.end:g} disagree with its duration {duration:g}. "
@@ -161,7 +161,7 @@ class CutColumns(NamedTuple):
     start: _Time | None
     end: _Time | None
     duration: _Time | None
-    kind: Kind
+    kind: Certainty
     channel: str | None
     fault: str = ""
     is_channel_sure: bool = False
@@ -184,7 +184,7 @@ class CutColumns(NamedTuple):
                 raise LabelError(self.fault)
             cut = self._span(values)
         except LabelError as error:
-            if self.kind is not Kind.DOUBTFUL:
+            if self.kind is not Certainty.DOUBTFUL:
                 return Cut(0, kind=self.kind, fault=error.args[0])
             cut = None  # Dates, or a list with a time for each word.
         return cut if channels is None else (cut or Cut())._replace(channels=channels)
@@ -192,7 +192,7 @@ class CutColumns(NamedTuple):
     def within(self, column: str) -> CutColumns:
         """SpeechBrain writes a file as {"file": ..., "start": ..., "stop": ...}, in samples."""
         start, stop = (_Time(column, "samples", key) for key in ("start", "stop"))
-        return self._replace(start=start, end=stop, duration=None, kind=Kind.LIKELY)
+        return self._replace(start=start, end=stop, duration=None, kind=Certainty.LIKELY)
 
     def beginning(self, values: Mapping[str, Any]) -> Cut:
         """For a row with no offset among rows that have one: NeMo leaves out an offset of 0."""
@@ -206,7 +206,7 @@ class CutColumns(NamedTuple):
         if self.start is None:
             return None
         times = [time for time in (self.start, self.end, self.duration) if time]
-        if self.kind is not Kind.SURE and not any(
+        if self.kind is not Certainty.SURE and not any(
             re.search(r"\d", str(values[time.column])) for time in times[:2]
         ):
             return None  # A "from" and a "to" may be speakers.
@@ -215,7 +215,7 @@ class CutColumns(NamedTuple):
         duration = self.duration and self.duration.read(values)
         if start is None and end is None and duration is None:
             return None
-        kind = Kind.LIKELY if start is None and self.kind is Kind.SURE else self.kind
+        kind = Certainty.LIKELY if start is None and self.kind is Certainty.SURE else self.kind
         return Cut(start or 0, end, duration, self.start.in_samples, kind)
 
 
@@ -270,13 +270,13 @@ def cut_columns(header: tuple[str, ...], roles: Roles, names_recording: bool) ->
     if missing := [name for role, name in named.items() if name and not found[role]]:
         option = spell("segments=", "--segments")
         fault = f"it has no column {missing[0]!r}. Pass some of its columns as {option}: {header}."
-        return CutColumns(None, None, None, Kind.SURE, None, without_queries(fault))
+        return CutColumns(None, None, None, Certainty.SURE, None, without_queries(fault))
     if "start" in named:
         start, end, duration = (
             _Time(column, unit or _split_unit(column)[1]) if (column := found.get(role)) else None
             for role in ("start", "end", "duration")
         )
-        kind = Kind.SURE
+        kind = Certainty.SURE
     else:
         start, end, duration, kind = _evident_times(header, names_recording)
     length = end or duration
@@ -298,7 +298,7 @@ def _split_unit(column: str) -> tuple[str, str]:
 
 def _evident_times(
     header: Sequence[str], names_recording: bool
-) -> tuple[_Time | None, _Time | None, _Time | None, Kind]:
+) -> tuple[_Time | None, _Time | None, _Time | None, Certainty]:
     times: dict[str, _Time] = {}
     for column in sorted(header, key=lambda column: not is_time(column)):
         name, unit = _split_unit(column)
@@ -312,29 +312,35 @@ def _evident_times(
         first("offset", "start", "begin", "beg", "from"),
         first("end", "stop", "finish", "to"),
     )
-    kind = Kind.SURE if "offset" in times or (names_recording and "start" in times) else Kind.LIKELY
+    kind = (
+        Certainty.SURE
+        if "offset" in times or (names_recording and "start" in times)
+        else Certainty.LIKELY
+    )
     if "onset" in times:  # Beside an onset, an offset is where an event ends.
-        start, end, kind = times["onset"], first("offset", "end", "stop"), Kind.DOUBTFUL
+        start, end, kind = times["onset"], first("offset", "end", "stop"), Certainty.DOUBTFUL
         if names_recording and "start" in times:
-            start, end, kind = times["start"], first("end", "stop"), Kind.SURE
+            start, end, kind = times["start"], first("end", "stop"), Certainty.SURE
     duration = first("duration") or (None if end else first("dur", "length", "len"))
-    if kind is Kind.SURE and start and end and duration:
+    if kind is Certainty.SURE and start and end and duration:
         has_other_start = "offset" in times and first("start", "begin", "beg", "from")
         if has_other_start or end.in_samples != start.in_samples:
             end = None  # It belongs to another span, such as the recording's in its source.
     count = first("num", "n")  # as in num_samples
-    if start and count and count.in_samples and (kind is Kind.SURE or start.in_samples):
+    if start and count and count.in_samples and (kind is Certainty.SURE or start.in_samples):
         duration = duration or (None if end else count)
-    if kind is Kind.SURE and not (end or duration):  # as in `offset,seconds`
+    if kind is Certainty.SURE and not (end or duration):  # as in `offset,seconds`
         lengths = (column for column in header if plain(column) in _BARE_UNITS)
         duration = next((_Time(column, _split_unit(column)[1]) for column in lengths), None)
     if start and start.unit == "frames":
-        kind = Kind.DOUBTFUL
-    is_span = kind is Kind.SURE or end or duration  # A start alone says where a clip came from.
+        kind = Certainty.DOUBTFUL
+    is_span = (
+        kind is Certainty.SURE or end or duration
+    )  # A start alone says where a clip came from.
     if start and is_span:
         return start, end, duration, kind
     if pair := _any_pair(header):
-        return *pair, None, Kind.DOUBTFUL
+        return *pair, None, Certainty.DOUBTFUL
     return None, end, duration, kind
 
 

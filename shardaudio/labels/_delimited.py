@@ -11,7 +11,7 @@ from .._wording import spell
 from ._cells import Cells, split_either, split_plain, split_quoted, split_words
 from ._columns import AnyCase, Unheaded, columns_of, is_audio_file, plain
 from ._json import Rows
-from ._layout import Layout, differ_in_digits, find_layout, name_columns
+from ._layout import Layout, differ_in_digits, find_layout, has_digit, name_columns
 from ._numbers import Numbers
 from ._options import Reading
 from ._text import at_line
@@ -33,9 +33,8 @@ def read_lines(lines: Iterator[str], name: str, reading: Reading) -> Rows:
     if name == "segments" and not reading.columns and reading.delimiter in (None, " "):
         return _read_segments(itertools.chain(ahead, lines), blank + 1)
     is_kaldi = name.endswith((".trans.txt", ".scp")) and not (reading.delimiter or reading.columns)
-    layout = (
-        None if is_kaldi else find_layout(ahead, name.endswith((".csv", ".tsv", ".psv")), reading)
-    )
+    is_named_table = name.endswith((".csv", ".tsv", ".psv"))
+    layout = None if is_kaldi else find_layout(ahead, is_named_table, reading)
     if layout is None:
         tabbed = [line for line in ahead if "\t" in line and reading.delimiter is None]
         example = tabbed[0].split("\t")[0] if 2 * len(tabbed) > sum(map(bool, ahead)) else None
@@ -56,7 +55,7 @@ def _refusing_broken_lines(rows: Rows, on: str | None, is_table: bool) -> Rows:
     for line, values in rows:
         column = next(iter(values))
         name = str(values[column])
-        if re.search(r"\d", name) or is_audio_file(name):
+        if has_digit(name) or is_audio_file(name):
             if stray and differ_in_digits(last_id, name) and column in columns_of(values, on).names:
                 raise at_line(
                     stray,
@@ -86,8 +85,7 @@ def _read_pairs(
         has_tab = example is not None and "\t" in text
         key, *rest = text.strip().split("\t" if has_tab else None, 1)
         if example is not None and not has_tab:
-            is_id = bool(re.search(r"\d", key)) if rest else is_like_name(key, example)
-            if not is_id:
+            if not (has_digit(key) if rest else is_like_name(key, example)):
                 raise at_line(
                     line,
                     "has no tab after an id, as the other lines have. If a text holds a line "

@@ -1,4 +1,4 @@
-"""Holds a row's cut against a clip: is the clip the recording to cut, or the finished segment?"""
+"""Applies a row's cut to a clip: is the clip the recording to cut, or the finished segment?"""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._wording import spell
 from ..audio._clip import AudioMetaData
 from ..errors import LabelError
-from ._cuts import ROUNDING_SECONDS, Cut, Kind, channel_advice, segments_advice
+from ._cuts import ROUNDING_SECONDS, Certainty, Cut, channel_advice, segments_advice
 
 _TWO_DECIMALS = 0.01
 _PADDING_SECONDS = 0.1
@@ -35,7 +35,7 @@ def select(
         offset, duration = cut.seconds(meta.sample_rate)
         seconds = meta.num_frames / meta.sample_rate
         if not (is_only_cut and _is_finished(cut.kind, offset, duration, seconds, names_source)):
-            if cut.kind is Kind.DOUBTFUL or (cut.kind is Kind.LIKELY and names_source):
+            if cut.kind is Certainty.DOUBTFUL or (cut.kind is Certainty.LIKELY and names_source):
                 raise LabelError(
                     f"it states a span from {offset:g} s, which may be a segment to cut or only a "
                     f"label. {segments_advice()}"
@@ -46,19 +46,19 @@ def select(
 
 
 def _is_finished(
-    kind: Kind, offset: float, duration: float | None, seconds: float, names_source: bool
+    kind: Certainty, offset: float, duration: float | None, seconds: float, names_source: bool
 ) -> bool:
     overrun = offset + (duration or 0) - seconds
     is_outside = offset >= seconds or overrun > ROUNDING_SECONDS
-    if is_outside and (kind is Kind.DOUBTFUL or (kind is Kind.LIKELY and names_source)):
+    if is_outside and (kind is Certainty.DOUBTFUL or (kind is Certainty.LIKELY and names_source)):
         return True
     if not duration:  # NeMo writes an offset and a duration of 0 for a whole file.
         return offset == 0
-    if is_outside or (names_source and kind is not Kind.SURE):
+    if is_outside or (names_source and kind is not Certainty.SURE):
         return abs(duration - seconds) <= _PADDING_SECONDS
     if names_source:
         return abs(duration - seconds) <= ROUNDING_SECONDS
-    return abs(duration - seconds) <= _TWO_DECIMALS and (overrun > 0 or kind is not Kind.SURE)
+    return abs(duration - seconds) <= _TWO_DECIMALS and (overrun > 0 or kind is not Certainty.SURE)
 
 
 def _frames(offset: float, duration: float | None, meta: AudioMetaData) -> range:

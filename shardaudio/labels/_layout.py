@@ -19,6 +19,7 @@ from ._options import Reading
 _SEPARATORS = "\t;|,"
 _MOST_TITLE_LINES = 50
 _COLUMN_NAME = re.compile(r"[^\W\d][\w ./()\[\]-]{0,40}")
+has_digit = re.compile(r"\d").search
 
 
 class Layout(NamedTuple):
@@ -30,7 +31,7 @@ class Layout(NamedTuple):
     """Its header has quotes, or, without one, all texts of its first row."""
 
 
-class _Header(NamedTuple):
+class _HeaderGuess(NamedTuple):
     merit: tuple[int, bool]
     """How many of its names are known, and whether it has several. Of equals, the first wins."""
     layout: Layout
@@ -121,7 +122,7 @@ def _may_be_id(cell: str, separator: str, width: int) -> bool:
 
 def _headers(
     lines: Sequence[str], separator: str, is_table: bool, on: str | None
-) -> Iterator[_Header]:
+) -> Iterator[_HeaderGuess]:
     """The lines that may be the header, if this is the separator."""
     rows = _rows(lines, separator)
     all_cells = list(rows.values())
@@ -142,7 +143,7 @@ def _headers(
         is_certain = heads_files or (names_clips and len(known) > 1)
         is_likely = not rows_above and (names_clips or _filled(cells) > 1)
         if is_table:
-            may_be_id = len(known) == 1 and _has_digit(cells[0]) and cells[0] != on
+            may_be_id = len(known) == 1 and has_digit(cells[0]) and cells[0] != on
             is_header = is_certain or (is_likely and not may_be_id)
         else:  # It might as well be an id, a space and a text.
             is_even = 2 * sum(len(row) == len(cells) for row in below) >= len(below)
@@ -150,7 +151,7 @@ def _headers(
             is_header = is_even and starts_with_name and (is_certain or is_likely)
         if is_header:
             layout = Layout(separator, index + 1, cells, '"' in lines[index])
-            yield _Header((len(known), _filled(cells) > 1), layout)
+            yield _HeaderGuess((len(known), _filled(cells) > 1), layout)
 
 
 def _is_row(cells: list[str], above: list[list[str]], below: list[list[str]]) -> bool:
@@ -161,10 +162,6 @@ def _is_row(cells: list[str], above: list[list[str]], below: list[list[str]]) ->
         or any(differ_in_digits(cells[0], row[0]) for row in (*above, *below))
         or (len(above) > 1 and differ_in_digits(above[-1][0], above[-2][0]))
     )
-
-
-def _has_digit(cell: str) -> bool:
-    return bool(re.search(r"\d", cell))
 
 
 def _is_naming(cell: str, on: str | None) -> bool:
@@ -195,7 +192,7 @@ def _below_title(rows: dict[int, list[str]]) -> int:
 def _are_names(cells: list[str]) -> bool:
     """A header with no name that we know. To take a row for one ends in an error, not a loss."""
     names = [cell for cell in cells if cell]
-    return not _has_digit(names[0]) and all(
+    return not has_digit(names[0]) and all(
         _COLUMN_NAME.fullmatch(name) and not name.endswith(".") and not is_audio_file(name)
         for name in names
     )

@@ -12,10 +12,10 @@ from ..storage._redact import redact, without_queries
 from ..storage._urls import Urls, expand_urls
 from ._columns import columns_of, name_in
 from ._match import Match, find_matches
-from ._names import Name
+from ._names import ClipName
 from ._options import Reading
 from ._store import TableStore
-from ._table import Stored, Table
+from ._table import StoredRow, Table
 
 Result = TypeVar("Result")
 
@@ -40,44 +40,42 @@ class Manifest:
         self.facts = self._store.facts
 
     def _ask(self, question: Callable[[Table], Result]) -> Result:
-        try:
-            return question(self._store.table)
-        except BadCopyError:
-            self._store.repair()
-        try:
-            return question(self._store.table)
-        except BadCopyError:  # Another process had made a table, and that is damaged too.
-            self._store.repair()
-            return question(self._store.table)
+        """Repair a damaged table, and ask again."""
+        for _ in range(2):  # A first repair may only find another process's table, damaged too.
+            try:
+                return question(self._store.table)
+            except BadCopyError:
+                self._store.repair()
+        return question(self._store.table)
 
-    def find(self, name: Name, shard: str = "", file: int | None = None) -> list[Match]:
+    def find(self, name: ClipName, shard: str = "", file: int | None = None) -> list[Match]:
         """`shard` is a base name, and `file` the number of the one label file to look in."""
         reading, any_folder = self.reading, self._any_folder
         return self._ask(lambda table: find_matches(table, name, shard, file, reading, any_folder))
 
-    def plain_row(self, name: Name) -> tuple[int, dict[str, Any]] | None:
+    def plain_row(self, name: ClipName) -> tuple[int, dict[str, Any]] | None:
         try:
             return self._store.table.plain_row(name.folded())
         except BadCopyError:
             return None  # `find` comes next, and repairs the table if it must.
 
-    def row(self, number: int) -> Stored:
+    def row(self, number: int) -> StoredRow:
         return self._ask(lambda table: table.row(number))
 
-    def namesake(self, name: Name, file: int | None) -> Stored | None:
+    def namesake(self, name: ClipName, file: int | None) -> StoredRow | None:
         """A row that has this base name in other folders, if that is why it does not fit."""
         if self._any_folder or len(name.parts) == 1:
             return None
-        base, whole = Name(name.parts[:1], "").folded(), name.folded()
+        base, whole = ClipName(name.parts[:1], "").folded(), name.folded()
         for other, numbers in self._ask(lambda table: table.starting_with(base, file, 2)):
             if not (whole.startswith(other) or other.startswith(whole)):
                 return self.row(numbers[0])
         return None
 
-    def describe(self, row: Stored, column: str | None = None) -> str:
+    def describe(self, row: StoredRow, column: str | None = None) -> str:
         return f"line {row.line:,} of {self.files[row.file]} ({self.name_of(row, column)})"
 
-    def name_of(self, row: Stored, column: str | None = None) -> str:
+    def name_of(self, row: StoredRow, column: str | None = None) -> str:
         if column is None:
             columns = columns_of(row.values, self.reading.on).names
             column = next(column for column in columns if name_in(row.values[column]))

@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 from ._columns import Columns, columns_of, name_in, plain
 from ._cuts import Cut, CutColumns, Roles, cut_columns
-from ._names import Fit, Name, fit, parse_name
+from ._names import ClipName, Fit, fit, parse_name
 from ._options import Reading
-from ._table import Stored, Table
+from ._table import StoredRow, Table
 
 _NEMO_SHARD = re.compile(r"audio_(\d+)\.tar")
 
-RowName = tuple[str, Name, str]
+RowName = tuple[str, ClipName, str]
 """A column, a name in it that the row may answer to, and any `-sub` suffix that this has shed."""
 
 
 class Match(NamedTuple):
-    row: Stored
+    row: StoredRow
     columns: Columns
     cut: Cut | None
     column: str
-    name: Name
+    name: ClipName
     sub: str
     """The suffix, such as "-sub1", that the row's name has beyond the sample's."""
     fit: Fit
@@ -71,7 +71,7 @@ def names_of(values: Mapping[str, Any], columns: Columns) -> list[RowName]:
 def is_plain(
     values: Mapping[str, Any], columns: Columns, names: list[RowName], reading: Reading
 ) -> bool:
-    """Whether the row simply belongs to the key that fits it, if it has no namesake."""
+    """Whether no rule of matching or cutting has anything to decide for this row."""
     for column, name, sub in names:
         if sub or column_beside_counter(values, columns, column, name):
             return False
@@ -82,7 +82,7 @@ def is_plain(
 
 
 def find_matches(
-    table: Table, key: Name, shard: str, file: int | None, reading: Reading, any_folder: bool
+    table: Table, key: ClipName, shard: str, file: int | None, reading: Reading, any_folder: bool
 ) -> list[Match]:
     """The rows that fit equally well, and better than all others. `shard` is its base name."""
     rows = map(table.row, _candidates(table, key, file, any_folder))
@@ -101,7 +101,7 @@ def find_matches(
     return matches
 
 
-def _candidates(table: Table, key: Name, file: int | None, any_folder: bool) -> list[int]:
+def _candidates(table: Table, key: ClipName, file: int | None, any_folder: bool) -> list[int]:
     """In the files' order, the numbers of all rows that may fit best, and perhaps of others.
 
     A base name such as 00001 may stand in a million rows. Each folder then narrows them down.
@@ -122,7 +122,7 @@ def _candidates(table: Table, key: Name, file: int | None, any_folder: bool) -> 
     return numbers if len(numbers) < 2 else sorted(set(numbers))
 
 
-def _match(row: Stored, key: Name, reading: Reading, any_folder: bool) -> Match | None:
+def _match(row: StoredRow, key: ClipName, reading: Reading, any_folder: bool) -> Match | None:
     values = row.values
     columns = columns_of(values, reading.on)
     cut = cut_columns_of(values, columns, reading.segments).cut(values)
@@ -180,7 +180,7 @@ def are_parts(matches: list[Match]) -> bool:
 
 
 def column_beside_counter(
-    values: Mapping[str, Any], columns: Columns, matched: str, by: Name
+    values: Mapping[str, Any], columns: Columns, matched: str, by: ClipName
 ) -> str | None:
     """An id that only counts rows can equal the name of another row's clip.
 

@@ -13,14 +13,14 @@ from ..errors import SampleError
 from ._claims import MOST_SLOTS, Claims
 from ._manifest import Manifest
 from ._match import Match, are_parts, column_beside_counter, name_one_clip
-from ._names import Name, parse_name
+from ._names import ClipName, parse_name
 from ._pairing import Pairing, base_name
 
-Narrow = Callable[[Name, list[Match]], list[Match]]
+Narrow = Callable[[ClipName, list[Match]], list[Match]]
 _PACKED_ROW = re.compile(r"(.+)-\d{4}")
 
 
-def names_of_sample(key: str, fields: Sequence[str]) -> list[Name]:
+def names_of_sample(key: str, fields: Sequence[str]) -> list[ClipName]:
     """What a row may call a sample with these audio members, the most exact first."""
     if len(fields) != 1:
         return [parse_name(key)]
@@ -46,7 +46,7 @@ class Matcher:
         # Each segment of a recording asks a second label file for all of the recording's rows.
         self._find_again = functools.lru_cache(8)(manifest.find)
 
-    def plain_row(self, name: Name) -> dict[str, Any] | None:
+    def plain_row(self, name: ClipName) -> dict[str, Any] | None:
         """A short cut for the usual row. It reports nothing, and leaves that to `candidates`."""
         if self._pairing or not self._manifest.facts.has_plain_rows:
             return None
@@ -54,8 +54,8 @@ class Matcher:
         return None if found is None or self._claims.rival(found[0], name) else found[1]
 
     def candidates(
-        self, names: Sequence[Name], shard: str, narrow: Narrow | None = None
-    ) -> tuple[Name, list[Match]]:
+        self, names: Sequence[ClipName], shard: str, narrow: Narrow | None = None
+    ) -> tuple[ClipName, list[Match]]:
         """The first of a sample's names that has any rows, with those that `narrow` leaves."""
         file, base = self._file_of(shard), base_name(shard)
         for name in names:
@@ -78,7 +78,7 @@ class Matcher:
             )
         return self._pairing.file_of(shard)
 
-    def settle(self, key: Name, matches: list[Match]) -> list[Match]:
+    def settle(self, key: ClipName, matches: list[Match]) -> list[Match]:
         """The rows that the key gets. Rival rows, and rival keys, raise a SampleError."""
         if len(matches) > 1:
             matches = self._distinct(matches)
@@ -132,7 +132,7 @@ class Matcher:
             f"{last}. {fix}."
         )
 
-    def no_row(self, name: Name, shard: str, fields: Sequence[str]) -> str:
+    def no_row(self, name: ClipName, shard: str, fields: Sequence[str]) -> str:
         """The cause and a fix, without a full stop."""
         file = self._file_of(shard)
         start = f"no row in {self._files(file)} matches this key."

@@ -16,7 +16,7 @@ _SUB = re.compile(r"(.+)(-sub\d+)", re.DOTALL)
 _new_tuple = tuple.__new__  # Twice as fast as calling a NamedTuple.
 
 
-class Name(NamedTuple):
+class ClipName(NamedTuple):
     parts: tuple[str, ...]
     """The base name without its extension, then the folders from the inside out."""
     extension: str
@@ -26,14 +26,14 @@ class Name(NamedTuple):
         text = "/".join(map(str.strip, self.parts)) + "/"
         return text.casefold().encode("utf-8", "surrogatepass")
 
-    def without_sub(self) -> tuple[Name, str]:
+    def without_sub(self) -> tuple[ClipName, str]:
         """NeMo names further rows of the recording `x` by the suffixes `-sub1`, `-sub2`, ..."""
         if "-sub" in self.parts[0] and (match := _SUB.fullmatch(self.parts[0])):
-            return Name((match[1], *self.parts[1:]), self.extension), match[2]
+            return ClipName((match[1], *self.parts[1:]), self.extension), match[2]
         return self, ""
 
 
-def parse_name(text: str) -> Name:
+def parse_name(text: str) -> ClipName:
     if not text.isascii():
         text = unicodedata.normalize("NFC", text)
     if "://" in text:
@@ -43,7 +43,7 @@ def parse_name(text: str) -> Name:
     extension = extension.lower()
     if not stem or not (has_audio_extension(extension) or extension in _OTHER_EXTENSIONS):
         stem, extension = base, ""
-    return _new_tuple(Name, ((stem, *_folders(folder)), extension))
+    return _new_tuple(ClipName, ((stem, *_folders(folder)), extension))
 
 
 @functools.lru_cache(256)
@@ -62,7 +62,7 @@ class Fit(NamedTuple):
     has_same_case: bool
 
 
-def fit(row: Name, key: Name) -> Fit | None:
+def fit(row: ClipName, key: ClipName) -> Fit | None:
     if row.parts == key.parts:
         return Fit(True, len(key.parts), True, True)
     depth = 0

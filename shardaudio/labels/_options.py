@@ -32,14 +32,14 @@ class Reading(NamedTuple):
         is_character = isinstance(delimiter, str) and len(delimiter) == 1
         if delimiter is not None and (not is_character or delimiter in '"\r\n'):
             raise ValueError(f"delimiter must be one character, such as ',', not {delimiter!r}")
-        if columns is None:
-            return cls(on, delimiter, segments=roles_named(segments))
+        roles = roles_named(segments)
         if isinstance(columns, Mapping):
             _check_names(list(columns))
             _check_names(list(columns.values()))
-            return cls(on, delimiter, (), tuple(columns.items()), roles_named(segments))
-        _check_names(columns)
-        return cls(on, delimiter, tuple(columns), (), roles_named(segments))
+            return cls(on, delimiter, (), tuple(columns.items()), roles)
+        if columns is not None:
+            _check_names(columns)
+        return cls(on, delimiter, tuple(columns or ()), (), roles)
 
 
 def _check_names(names: object) -> None:

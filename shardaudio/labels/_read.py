@@ -27,7 +27,7 @@ from ._text import at_line, decode_pieces, split_lines
 _LABEL_MEMBER = re.compile(r"[^.].*\.trans\.txt|transcripts\.txt|metadata\.(csv|tsv|jsonl)")
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
     line: int
     values: dict[str, Any]
     member: str | None
@@ -39,7 +39,7 @@ def read_rows(
     storage_options: Mapping[str, Any] | None = None,
     reading: Reading = Reading(),  # noqa: B008
     timeout: float | None = None,
-) -> Iterator[Row]:
+) -> Iterator[FileRow]:
     """A label file's rows, or those of the label files in an archive."""
     try:
         with open_url(url, storage_options, timeout) as file:
@@ -48,7 +48,7 @@ def read_rows(
                 yield from _read_archive(_rewound(file, head, read), reading)
                 return
             for line, values in _parse(head, read, redact(url), reading):
-                yield Row(line, values, None)
+                yield FileRow(line, values, None)
     except ShardError as error:
         raise LabelError(*error.args, url=redact(url), member=error.member) from None
     except OSError as error:
@@ -102,7 +102,7 @@ def _rewound(
     return file
 
 
-def _read_archive(file: io.BufferedReader, reading: Reading) -> Iterator[Row]:
+def _read_archive(file: io.BufferedReader, reading: Reading) -> Iterator[FileRow]:
     is_found = is_workbook = False
     with open_archive(file) as archive:
         for member in archive.names(lambda names: [[n] for n in range(len(names))]):
@@ -111,7 +111,7 @@ def _read_archive(file: io.BufferedReader, reading: Reading) -> Iterator[Row]:
                 is_found, data = True, io.BytesIO(archive.read())
                 with _naming(member):
                     for line, values in _parse(data.read(BLOCK), data.read, member, reading):
-                        yield Row(line, values, member)
+                        yield FileRow(line, values, member)
     if is_workbook:
         raise LabelError("it is a spreadsheet's workbook. Save it as CSV in UTF-8.")
     if not is_found:

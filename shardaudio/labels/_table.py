@@ -1,6 +1,6 @@
 """The rows of some label files, in a SQLite database that finds them by name.
 
-    facts   one line: the JSON of `Facts`
+    facts   one line: the JSON of `TableFacts`
     rows    by number: the JSON of [file, line, whether its header had capitals, values]
     names   sorted: each name that rows answer to, the name before it, and those rows' numbers
 
@@ -11,7 +11,7 @@ first above them. A last line in `names` lies above all.
 Most base names have one row, for which no rule of matching or cutting has anything to decide. Such
 a name has that row's number as `plain`, and one query finds the row.
 
-A name is spelled as `Name.folded` does, so the names that end in one path are neighbours.
+A name is spelled as `ClipName.folded` does, so the names that end in one path are neighbours.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ _DAMAGE = (sqlite3.Error, TypeError, ValueError, MemoryError)
 _decode = json.JSONDecoder().raw_decode
 
 
-class Facts(NamedTuple):
+class TableFacts(NamedTuple):
     version: int
     seed: int
     """Of the CRCs. It is drawn anew for each build."""
@@ -62,7 +62,7 @@ class Facts(NamedTuple):
     """The files' versions."""
 
 
-class Stored(NamedTuple):
+class StoredRow(NamedTuple):
     number: int
     file: int
     line: int
@@ -97,17 +97,17 @@ class Table:
         except _DAMAGE as error:
             database.close()
             raise BadCopyError from error
-        self.facts = Facts(*facts)
+        self.facts = TableFacts(*facts)
 
     def __del__(self) -> None:
         self._database.close()
 
-    def row(self, number: int) -> Stored:
+    def row(self, number: int) -> StoredRow:
         try:
             with self._lock:
                 query = "SELECT data, crc FROM rows WHERE number = ?"
                 data, crc = self._database.execute(query, (number,)).fetchone()
-            return Stored(number, *self._unpack(number, data, crc))
+            return StoredRow(number, *self._unpack(number, data, crc))
         except _DAMAGE as error:
             raise BadCopyError from error
 

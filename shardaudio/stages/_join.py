@@ -21,7 +21,7 @@ from ..labels._manifest import Manifest
 from ..labels._match import Match, cut_columns_of
 from ..labels._matcher import Matcher, names_of_sample
 from ..labels._merge import merge, merge_if_equal
-from ..labels._names import Name, parse_name
+from ..labels._names import ClipName, parse_name
 from ..labels._options import ColumnsArgument, Reading, SegmentsArgument
 from ..labels._pairing import Pairing
 from ..storage._access import Access
@@ -163,7 +163,7 @@ class Join(FlatMap):
         ids = _segment_ids(earlier[0], names[-1]) if made else []
         others: list[Match] = []
 
-        def of_this_segment(name: Name, matches: list[Match]) -> list[Match]:
+        def of_this_segment(name: ClipName, matches: list[Match]) -> list[Match]:
             # Each of the two files may count its own rows.
             if name in ids and name.parts[0].isdecimal():
                 matches = [match for match in matches if not match.columns.sources]
@@ -240,7 +240,7 @@ def _earlier_rows(sample: Mapping[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def _segment_ids(row: Mapping[str, Any], key: Name) -> list[Name]:
+def _segment_ids(row: Mapping[str, Any], key: ClipName) -> list[ClipName]:
     """After an earlier join, a segment goes by its own id, unless that may name another clip."""
     columns = columns_of(row)
     ids = [parse_name(name) for column in columns.ids if (name := name_in(row[column]))]

@@ -468,6 +468,8 @@ def test_the_stored_journal_spares_the_work_that_it_records(tmp_path, out, monke
     """It is of a run that had made the first two of these three shards, all at the time 0."""
     source = write(tmp_path / "in.tar", tar_bytes([(f"{n}.txt", b"text") for n in range(3)]))
     pack(source, out, "--max-count", 1)
+    for name in ("s-000.tar.saidx", "s-001.tar.saidx"):
+        write(out / name, (ROOT / f"tests/stored/pack-journal-v1-{name}").read_bytes())
     for path in out.iterdir():
         os.utime(path, (0, 0))
     journal = (ROOT / "tests/stored/pack-journal-v1.jsonl").read_bytes()
