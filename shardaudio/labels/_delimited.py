@@ -85,7 +85,8 @@ def _read_pairs(
         has_tab = example is not None and "\t" in text
         key, *rest = text.strip().split("\t" if has_tab else None, 1)
         if example is not None and not has_tab:
-            if not (has_digit(key) if rest else is_like_name(key, example)):
+            is_id = has_digit(key) if rest else is_like_name(key, example)
+            if not is_id:
                 raise at_line(
                     line,
                     "has no tab after an id, as the other lines have. If a text holds a line "
