@@ -42,7 +42,7 @@ class Limits:
 
 
 @dataclass
-class _OpenShard:
+class _PackedShard:
     draft: Draft
     tar: TarStream
     keys: KeysSeen = field(default_factory=KeysSeen)
@@ -140,7 +140,7 @@ class PackRun:
 
     def _fill_shards(
         self, results: Iterable[tuple[Item, Packed]]
-    ) -> Iterator[tuple[int, _OpenShard, dict[str, Any]]]:
+    ) -> Iterator[tuple[int, _PackedShard, dict[str, Any]]]:
         """Yield each complete shard, with its number and its entry for the journal."""
         number, shard = len(self.shards), None
         try:
@@ -172,7 +172,7 @@ class PackRun:
         if shard:
             yield number, shard, self._close(shard, is_last=True)
 
-    def _fits(self, shard: _OpenShard, item: Item, packed: Packed) -> bool:
+    def _fits(self, shard: _PackedShard, item: Item, packed: Packed) -> bool:
         """A repeated key that would not read back from this shard does from the next."""
         return (
             shard.samples < self._limits.count
@@ -180,13 +180,13 @@ class PackRun:
             and shard.keys.allows(item.key, packed.fields)
         )
 
-    def _open(self, number: int) -> _OpenShard:
+    def _open(self, number: int) -> _PackedShard:
         if number and not self._output.is_numbered:
             raise SampleError("a key repeats, so one shard will not do. Put %03d in its name.")
         draft = Draft(self._output.url(number), self._output.options)
-        return _OpenShard(draft, TarStream(draft.write, self._output.compression))
+        return _PackedShard(draft, TarStream(draft.write, self._output.compression))
 
-    def _close(self, shard: _OpenShard, is_last: bool) -> dict[str, Any]:
+    def _close(self, shard: _PackedShard, is_last: bool) -> dict[str, Any]:
         shard.tar.finish()
         entry = {
             "items": self._taken,
@@ -202,7 +202,7 @@ class PackRun:
     def _publish(
         self,
         number: int,
-        shard: _OpenShard,
+        shard: _PackedShard,
         entry: dict[str, Any],
         index: Future[bytes | None],
         before: Future[None] | None,
