@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._problems import Problem
 from ..formats._keys import Naming
+from ..storage._access import Options
 from ..storage._redact import redact
-from ._arguments import Options, add_common, add_keys, add_urls, add_workers, cores, shard_urls
+from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
 from ._listing import clips_among, list_shard, seconds_of
-from ._report import Problem, Report, size_text
+from ._report import Report, size_text
 from ._workers import each_shard
 
 _TALLIES = ("fields", "formats", "sample_rates", "channels")
@@ -115,8 +117,9 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     }
     for name in _TALLIES:
         values = [f"{value} ({count:,})" for value, count in result[name].items()]
-        more = ["..."] * (len(values) > _VALUES_SHOWN)
-        rows[name.replace("_", " ")] = ", ".join(values[:_VALUES_SHOWN] + more) or "-"
+        if len(values) > _VALUES_SHOWN:
+            values = [*values[:_VALUES_SHOWN], "..."]
+        rows[name.replace("_", " ")] = ", ".join(values) or "-"
     rows["samples a shard"] = spread(result["balance"]["samples"], "{:,.0f}".format)
     rows["hours a shard"] = spread(result["balance"]["hours"], "{:,.3f}".format)
     rows["size of a shard"] = spread(result["balance"]["bytes"], size_text)

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from .._wording import spell
 from ._cells import Cells, split_either, split_plain, split_quoted, split_words
 from ._columns import AnyCase, Unheaded, columns_of, is_audio_file, plain
 from ._json import Rows
-from ._layout import Layout, differ_in_digits, find_layout, name_columns
+from ._layout import Layout, differ_in_digits, find_layout, has_digit, name_columns
 from ._numbers import Numbers
 from ._options import Reading
 from ._text import at_line
@@ -32,9 +33,8 @@ def read_lines(lines: Iterator[str], name: str, reading: Reading) -> Rows:
     if name == "segments" and not reading.columns and reading.delimiter in (None, " "):
         return _read_segments(itertools.chain(ahead, lines), blank + 1)
     is_kaldi = name.endswith((".trans.txt", ".scp")) and not (reading.delimiter or reading.columns)
-    layout = (
-        None if is_kaldi else find_layout(ahead, name.endswith((".csv", ".tsv", ".psv")), reading)
-    )
+    is_named_table = name.endswith((".csv", ".tsv", ".psv"))
+    layout = None if is_kaldi else find_layout(ahead, is_named_table, reading)
     if layout is None:
         tabbed = [line for line in ahead if "\t" in line and reading.delimiter is None]
         example = tabbed[0].split("\t")[0] if 2 * len(tabbed) > sum(map(bool, ahead)) else None
@@ -55,13 +55,13 @@ def _refusing_broken_lines(rows: Rows, on: str | None, is_table: bool) -> Rows:
     for line, values in rows:
         column = next(iter(values))
         name = str(values[column])
-        if re.search(r"\d", name) or is_audio_file(name):
+        if has_digit(name) or is_audio_file(name):
             if stray and differ_in_digits(last_id, name) and column in columns_of(values, on).names:
                 raise at_line(
                     stray,
                     f"has no id like those of the rows {last_id!r} and {name!r} around it. If "
                     "a text holds a line break, join its lines. If it is a row, pass the "
-                    "file's delimiter=.",
+                    f"file's {spell('delimiter=', '--delimiter')}.",
                 )
             last_id, stray = name, None
         elif " " in name or not is_table:
@@ -85,12 +85,13 @@ def _read_pairs(
         has_tab = example is not None and "\t" in text
         key, *rest = text.strip().split("\t" if has_tab else None, 1)
         if example is not None and not has_tab:
-            is_id = bool(re.search(r"\d", key)) if rest else is_like_name(key, example)
+            is_id = has_digit(key) if rest else is_like_name(key, example)
             if not is_id:
                 raise at_line(
                     line,
                     "has no tab after an id, as the other lines have. If a text holds a line "
-                    "break, join its lines. If any space ends an id, pass delimiter=' '.",
+                    "break, join its lines. If any space ends an id, pass "
+                    + spell("delimiter=' '.", "--delimiter ' '."),
                 )
         yield line, {columns[0]: key.strip(), columns[1]: "".join(rest).strip()}
 
@@ -141,7 +142,8 @@ def _read_table(rows: Cells, layout: Layout, blank: int, given: tuple[str, ...])
     if twice := [name for name in header if header.count(name) > 1]:
         raise at_line(
             blank + layout.start,
-            f"names two columns {twice[0]!r}. Rename one, or, if it is no header, pass columns=.",
+            f"names two columns {twice[0]!r}. Rename one, or, if it is no header, pass "
+            f"{spell('columns=', '--columns')}.",
         )
     widths = Widths(len(header), stated, sample, layout.separator)
     numbers = Numbers(header, sample, layout.separator)

@@ -14,6 +14,9 @@ from ._budget import Share
 TIMEOUT_SECONDS = 20.0
 READ_AHEAD_BYTES = 64_000_000
 
+Options = Mapping[str, Any] | None
+"""fsspec's options, which users pass as `storage_options`."""
+
 
 class ReadPlan(enum.Enum):
     """How a remote file is expected to be read."""

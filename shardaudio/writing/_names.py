@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+from .._wording import spell
 from ..errors import SampleError
 from ..formats._keys import Naming
 
 ADDED_BY_READERS = ("__key__", "__url__", "__local_path__")
+SHARD_NUMBER = re.compile(r"%(0\d+)?d(?![a-z])")
+"""Where a pattern for writing, such as "train-%06d.tar", has the shard's number."""
 _ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.[/\\]")
 
 
@@ -40,8 +43,9 @@ def _problem(key: str, field: str, naming: Naming) -> str | None:
         return "readers pass over hidden files, side files and __x__ folders. Use another key."
     if name.key == key:
         return None
+    option = spell('keys="last-dot"', "--keys last-dot")
     fix = (
-        'Replace the dots in the key, or pass keys="last-dot" to both the writer and the reader.'
+        f"Replace the dots in the key, or pass {option} to both the writer and the reader."
         if naming.keys == "first-dot"
         else "Replace the dots in the field."
     )

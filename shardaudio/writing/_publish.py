@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Literal
 
+from .._wording import spell
 from ..errors import ShardNotFoundError, StorageError
 from ..index._beside import Beside, examine_beside
 from ..storage._address import Address
@@ -25,17 +26,17 @@ class ShardExistsError(StorageError, FileExistsError):
     """A writer would have to replace or remove a shard."""
 
 
-def refusal(url: str) -> ShardExistsError:
+def exists_error(url: str) -> ShardExistsError:
     return ShardExistsError(
-        "it exists, and is not what this run writes. Choose another name, or pass overwrite=True "
-        "to replace the shards that are there.",
+        "it exists, and is not what this run writes. Choose another name, or pass "
+        f"{spell('overwrite=True', '--overwrite')} to replace the shards that are there.",
         url=redact(url),
     )
 
 
 @contextlib.contextmanager
-def looking(url: str, overwrite: bool) -> Iterator[None]:
-    """Leaves the block if nothing is there, or if we may upload but not look, and `overwrite`."""
+def missing_is_fine(url: str, overwrite: bool) -> Iterator[None]:
+    """End the block quietly if nothing is at `url`, or, with `overwrite`, if we may not look."""
     try:
         yield
     except ShardNotFoundError:
@@ -45,13 +46,14 @@ def looking(url: str, overwrite: bool) -> Iterator[None]:
         if error.status not in _REFUSALS:
             raise
         if not overwrite:
-            advice = "If you may write there but not read, pass overwrite=True to write unchecked."
+            option = spell("overwrite=True", "--overwrite")
+            advice = f"If you may write there but not read, pass {option} to write unchecked."
             error.args = (f"{error.args[0]} {advice}",)
             raise
 
 
 def compare(draft: Draft, shard: Address, overwrite: bool) -> Found:
-    with looking(shard.url, overwrite):
+    with missing_is_fine(shard.url, overwrite):
         size = shard.version().size
         if size != draft.size:
             return "other" if size else "empty"
@@ -69,7 +71,7 @@ def publish_shard(
     """`found` spares a second comparison."""
     found = found or compare(draft, shard, overwrite)
     if found == "other" and not overwrite:
-        raise refusal(shard.url)
+        raise exists_error(shard.url)
     if found == "same":
         draft.discard()
     else:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from ..._wording import spell
 from .._access import TIMEOUT_SECONDS, Access
 from .._redact import redact
 from .._retry_stats import RetryCount, servers_heard
@@ -73,7 +74,7 @@ class RetryBudget:
         self._failures += 1
         timeout = self._access.timeout or TIMEOUT_SECONDS
         budget = max(BUDGET_TIMEOUTS * timeout, LEAST_BUDGET_SECONDS)
-        advice = " A larger timeout= waits longer."
+        advice = spell(" A larger timeout= waits longer.", "")
         if failure.kind is FailureKind.UNCERTAIN and self._server() not in servers_heard:
             budget, advice = FIRST_CONTACT_SECONDS, ""
         if failure.wait_seconds > max(budget, _LONGEST_ASKED_SECONDS):
