@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import os
 
+from ._wording import spell
 from .errors import ShardAudioError
 
 TRUSTED_SAMPLES_PER_BYTE = 64
@@ -24,6 +25,8 @@ _LIMITS: dict[str, Limit] = {}
 
 
 class Limit:
+    """One bound. Its variable, if that is set, comes before `default`."""
+
     def __init__(self, name: str, default: int) -> None:
         self.name = name
         self.variable = f"SHARDAUDIO_MAX_{name.upper()}"
@@ -36,10 +39,10 @@ class Limit:
     def check(self, amount: int, claim: str, kind: type[ShardAudioError]) -> None:
         """`claim` says what is too large, with {} for the amount."""
         if amount > self.value:
+            means = spell(f"shardaudio.limits({self.name}=...) or", "the variable")
             raise kind(
                 f"{claim.format(f'{amount:,}')}, over the limit of {self.value:,}. Unless that is "
-                f"damage or a mistake, raise the limit with shardaudio.limits({self.name}=...) or "
-                f"{self.variable}."
+                f"damage or a mistake, raise the limit with {means} {self.variable}."
             )
 
 
@@ -56,7 +59,14 @@ URLS = Limit("urls", 10_000_000)
 
 
 def limits(**values: int) -> dict[str, int]:
-    """Change the named limits, here and in processes started later. Returns all as they were."""
+    """Change limits on what input may cost, here and in processes started later.
+
+    Args:
+        **values: New values by name, such as `channels=512`. docs/formats.md lists the names.
+
+    Returns:
+        All limits as they were before, so that `limits(**before)` restores them.
+    """
     before = {name: limit.value for name, limit in _LIMITS.items()}
     for name, value in values.items():
         if name not in _LIMITS:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._importing import importing
+from .._wording import spell
 from ..errors import ShardAudioError, ShardError, StorageError
 from ..formats._keys import KeyRule, Naming
 from ..storage._address import Address, Version
@@ -40,8 +42,12 @@ class StoredIndex(NamedTuple):
 
 
 def default_folder() -> str:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.environ.get("SHARDAUDIO_INDEX_DIR") or os.path.join(caches, "shardaudio", "index")
+    if folder := os.environ.get("SHARDAUDIO_INDEX_DIR"):
+        return folder
+    with importing:
+        import platformdirs
+
+    return os.path.join(platformdirs.user_cache_dir("shardaudio", appauthor=False), "index")
 
 
 @contextlib.contextmanager
@@ -57,9 +63,10 @@ def store(target: Address, data: bytes) -> None:
     try:
         target.write(data)
     except OSError as error:
+        option = spell("index_dir= or SHARDAUDIO_INDEX_DIR, without index_beside=", "--index-dir")
         raise StorageError(
             f"an index cannot be written here ({error.strerror or error}). Give a writable "
-            "folder as index_dir= or SHARDAUDIO_INDEX_DIR, without index_beside=.",
+            f"folder as {option}.",
             url=redact(target.url),
         ) from None
 

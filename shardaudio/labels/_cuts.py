@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from .._wording import spell
 from ..errors import LabelError
 from ..storage._redact import without_queries
 from ._columns import is_time, plain
@@ -17,7 +18,6 @@ Roles: TypeAlias = tuple[tuple[str, str | None], ...]
 """The `segments` argument: each role that it names, with its column or None."""
 
 NO_SEGMENTS: Roles = (("start", None), ("channel", None))
-ADVICE = "Name the segment's columns with segments=, or pass segments=False to keep them as labels."
 ROUNDING_SECONDS = 0.05
 """How far a row's times may miss each other, or the end of their recording."""
 
@@ -46,7 +46,19 @@ _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
 _CLOCK = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
 
 
-class Kind(enum.Enum):
+def segments_advice() -> str:
+    return (
+        f"Name the segment's columns with {spell('segments=', '--segments')}, or pass "
+        f"{spell('segments=False', '--no-segments')} to keep them as labels."
+    )
+
+
+def channel_advice() -> str:
+    option = spell("segments={'channel': None}", "--segments channel=")
+    return f"pass {option} to keep it as a label."
+
+
+class Certainty(enum.Enum):
     """How sure it is that a row's times ask for a segment."""
 
     SURE = enum.auto()
@@ -66,7 +78,7 @@ class Cut(NamedTuple):
     end: float | None = None
     duration: float | None = None
     in_samples: bool = False
-    kind: Kind = Kind.SURE
+    kind: Certainty = Certainty.SURE
     channels: tuple[int, ...] | None = None
     """Empty for their average, and None for all."""
     fault: str = ""
@@ -74,11 +86,11 @@ class Cut(NamedTuple):
 
     @property
     def is_sure(self) -> bool:
-        return self.start is not None and self.kind is Kind.SURE
+        return self.start is not None and self.kind is Certainty.SURE
 
     def without_doubt(self) -> Cut | None:
         """Without a span that may be only a label."""
-        if self.kind is not Kind.DOUBTFUL:
+        if self.kind is not Certainty.DOUBTFUL:
             return self
         return None if self.channels is None else Cut(channels=self.channels)
 
@@ -106,11 +118,11 @@ class Cut(NamedTuple):
         # SpeechBrain gives a start and a stop in samples, and a duration in seconds.
         for unit in (rate,) if self.in_samples else (1, rate):
             if abs((self.end - start) / unit - duration) <= min(ROUNDING_SECONDS, duration / 2):
-                is_stated = self.kind is Kind.SURE and unit == 1
+                is_stated = self.kind is Certainty.SURE and unit == 1
                 return start / unit, duration if is_stated else (self.end - start) / unit
         raise LabelError(
             f"its start {start:g} and end {self.end:g} disagree with its duration {duration:g}. "
-            + ADVICE
+            + segments_advice()
         )
 
 
@@ -135,7 +147,8 @@ class _Time(NamedTuple):
         if not 0 <= number < math.inf:
             raise LabelError(
                 f"its {self.column} is {without_queries(repr(value))}, which is no time. Write a "
-                "number from 0 on, such as 1.25, or pass segments=False to keep it as a label."
+                "number from 0 on, such as 1.25, or pass "
+                f"{spell('segments=False', '--no-segments')} to keep it as a label."
             )
         return number / 1000 if self.unit == "ms" else number
 
@@ -148,7 +161,7 @@ class CutColumns(NamedTuple):
     start: _Time | None
     end: _Time | None
     duration: _Time | None
-    kind: Kind
+    kind: Certainty
     channel: str | None
     fault: str = ""
     is_channel_sure: bool = False
@@ -163,7 +176,7 @@ class CutColumns(NamedTuple):
         if self.is_channel_sure and channels is None and value not in (None, ""):
             fault = (
                 f"its {self.channel} is {without_queries(repr(value))}, which is no channel. Write "
-                "a number from 0 on, or pass segments={'channel': None} to keep it as a label."
+                f"a number from 0 on, or {channel_advice()}"
             )
             return Cut(0, fault=fault)
         try:
@@ -171,7 +184,7 @@ class CutColumns(NamedTuple):
                 raise LabelError(self.fault)
             cut = self._span(values)
         except LabelError as error:
-            if self.kind is not Kind.DOUBTFUL:
+            if self.kind is not Certainty.DOUBTFUL:
                 return Cut(0, kind=self.kind, fault=error.args[0])
             cut = None  # Dates, or a list with a time for each word.
         return cut if channels is None else (cut or Cut())._replace(channels=channels)
@@ -179,7 +192,7 @@ class CutColumns(NamedTuple):
     def within(self, column: str) -> CutColumns:
         """SpeechBrain writes a file as {"file": ..., "start": ..., "stop": ...}, in samples."""
         start, stop = (_Time(column, "samples", key) for key in ("start", "stop"))
-        return self._replace(start=start, end=stop, duration=None, kind=Kind.LIKELY)
+        return self._replace(start=start, end=stop, duration=None, kind=Certainty.LIKELY)
 
     def beginning(self, values: Mapping[str, Any]) -> Cut:
         """For a row with no offset among rows that have one: NeMo leaves out an offset of 0."""
@@ -193,7 +206,7 @@ class CutColumns(NamedTuple):
         if self.start is None:
             return None
         times = [time for time in (self.start, self.end, self.duration) if time]
-        if self.kind is not Kind.SURE and not any(
+        if self.kind is not Certainty.SURE and not any(
             re.search(r"\d", str(values[time.column])) for time in times[:2]
         ):
             return None  # A "from" and a "to" may be speakers.
@@ -202,7 +215,7 @@ class CutColumns(NamedTuple):
         duration = self.duration and self.duration.read(values)
         if start is None and end is None and duration is None:
             return None
-        kind = Kind.LIKELY if start is None and self.kind is Kind.SURE else self.kind
+        kind = Certainty.LIKELY if start is None and self.kind is Certainty.SURE else self.kind
         return Cut(start or 0, end, duration, self.start.in_samples, kind)
 
 
@@ -255,19 +268,21 @@ def cut_columns(header: tuple[str, ...], roles: Roles, names_recording: bool) ->
     evident = next((spellings[name] for name in _CHANNEL_COLUMNS if name in spellings), None)
     channel = found.get("channel", evident)
     if missing := [name for role, name in named.items() if name and not found[role]]:
-        fault = f"it has no column {missing[0]!r}. Pass some of its columns as segments=: {header}."
-        return CutColumns(None, None, None, Kind.SURE, None, without_queries(fault))
+        option = spell("segments=", "--segments")
+        fault = f"it has no column {missing[0]!r}. Pass some of its columns as {option}: {header}."
+        return CutColumns(None, None, None, Certainty.SURE, None, without_queries(fault))
     if "start" in named:
         start, end, duration = (
             _Time(column, unit or _split_unit(column)[1]) if (column := found.get(role)) else None
             for role in ("start", "end", "duration")
         )
-        kind = Kind.SURE
+        kind = Certainty.SURE
     else:
         start, end, duration, kind = _evident_times(header, names_recording)
     length = end or duration
     if start and length and start.in_samples != length.in_samples:
-        fault = f"of its {start.column} and {length.column}, only one is in samples. {ADVICE}"
+        fault = f"of its {start.column} and {length.column}, only one is in samples. "
+        fault += segments_advice()
         return CutColumns(None, None, None, kind, None, fault)
     is_channel_sure = "channel" in named or plain(channel or "") == "channelselector"
     return CutColumns(start, end, duration, kind, channel, is_channel_sure=is_channel_sure)
@@ -283,7 +298,7 @@ def _split_unit(column: str) -> tuple[str, str]:
 
 def _evident_times(
     header: Sequence[str], names_recording: bool
-) -> tuple[_Time | None, _Time | None, _Time | None, Kind]:
+) -> tuple[_Time | None, _Time | None, _Time | None, Certainty]:
     times: dict[str, _Time] = {}
     for column in sorted(header, key=lambda column: not is_time(column)):
         name, unit = _split_unit(column)
@@ -297,29 +312,35 @@ def _evident_times(
         first("offset", "start", "begin", "beg", "from"),
         first("end", "stop", "finish", "to"),
     )
-    kind = Kind.SURE if "offset" in times or (names_recording and "start" in times) else Kind.LIKELY
+    kind = (
+        Certainty.SURE
+        if "offset" in times or (names_recording and "start" in times)
+        else Certainty.LIKELY
+    )
     if "onset" in times:  # Beside an onset, an offset is where an event ends.
-        start, end, kind = times["onset"], first("offset", "end", "stop"), Kind.DOUBTFUL
+        start, end, kind = times["onset"], first("offset", "end", "stop"), Certainty.DOUBTFUL
         if names_recording and "start" in times:
-            start, end, kind = times["start"], first("end", "stop"), Kind.SURE
+            start, end, kind = times["start"], first("end", "stop"), Certainty.SURE
     duration = first("duration") or (None if end else first("dur", "length", "len"))
-    if kind is Kind.SURE and start and end and duration:
+    if kind is Certainty.SURE and start and end and duration:
         has_other_start = "offset" in times and first("start", "begin", "beg", "from")
         if has_other_start or end.in_samples != start.in_samples:
             end = None  # It belongs to another span, such as the recording's in its source.
     count = first("num", "n")  # as in num_samples
-    if start and count and count.in_samples and (kind is Kind.SURE or start.in_samples):
+    if start and count and count.in_samples and (kind is Certainty.SURE or start.in_samples):
         duration = duration or (None if end else count)
-    if kind is Kind.SURE and not (end or duration):  # as in `offset,seconds`
+    if kind is Certainty.SURE and not (end or duration):  # as in `offset,seconds`
         lengths = (column for column in header if plain(column) in _BARE_UNITS)
         duration = next((_Time(column, _split_unit(column)[1]) for column in lengths), None)
     if start and start.unit == "frames":
-        kind = Kind.DOUBTFUL
-    is_span = kind is Kind.SURE or end or duration  # A start alone says where a clip came from.
+        kind = Certainty.DOUBTFUL
+    is_span = (
+        kind is Certainty.SURE or end or duration
+    )  # A start alone says where a clip came from.
     if start and is_span:
         return start, end, duration, kind
     if pair := _any_pair(header):
-        return *pair, None, Kind.DOUBTFUL
+        return *pair, None, Certainty.DOUBTFUL
     return None, end, duration, kind
 
 

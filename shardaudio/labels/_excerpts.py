@@ -1,12 +1,13 @@
-"""Holds a row's cut against a clip: is the clip the recording to cut, or the finished segment?"""
+"""Applies a row's cut to a clip: is the clip the recording to cut, or the finished segment?"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from .._wording import spell
 from ..audio._clip import AudioMetaData
 from ..errors import LabelError
-from ._cuts import ADVICE, ROUNDING_SECONDS, Cut, Kind
+from ._cuts import ROUNDING_SECONDS, Certainty, Cut, channel_advice, segments_advice
 
 _TWO_DECIMALS = 0.01
 _PADDING_SECONDS = 0.1
@@ -34,10 +35,10 @@ def select(
         offset, duration = cut.seconds(meta.sample_rate)
         seconds = meta.num_frames / meta.sample_rate
         if not (is_only_cut and _is_finished(cut.kind, offset, duration, seconds, names_source)):
-            if cut.kind is Kind.DOUBTFUL or (cut.kind is Kind.LIKELY and names_source):
+            if cut.kind is Certainty.DOUBTFUL or (cut.kind is Certainty.LIKELY and names_source):
                 raise LabelError(
                     f"it states a span from {offset:g} s, which may be a segment to cut or only a "
-                    f"label. {ADVICE}"
+                    f"label. {segments_advice()}"
                 )
             frames = _frames(offset, duration, meta)
     may_be_finished = is_only_cut and len(frames) == meta.num_frames
@@ -45,19 +46,19 @@ def select(
 
 
 def _is_finished(
-    kind: Kind, offset: float, duration: float | None, seconds: float, names_source: bool
+    kind: Certainty, offset: float, duration: float | None, seconds: float, names_source: bool
 ) -> bool:
     overrun = offset + (duration or 0) - seconds
     is_outside = offset >= seconds or overrun > ROUNDING_SECONDS
-    if is_outside and (kind is Kind.DOUBTFUL or (kind is Kind.LIKELY and names_source)):
+    if is_outside and (kind is Certainty.DOUBTFUL or (kind is Certainty.LIKELY and names_source)):
         return True
     if not duration:  # NeMo writes an offset and a duration of 0 for a whole file.
         return offset == 0
-    if is_outside or (names_source and kind is not Kind.SURE):
+    if is_outside or (names_source and kind is not Certainty.SURE):
         return abs(duration - seconds) <= _PADDING_SECONDS
     if names_source:
         return abs(duration - seconds) <= ROUNDING_SECONDS
-    return abs(duration - seconds) <= _TWO_DECIMALS and (overrun > 0 or kind is not Kind.SURE)
+    return abs(duration - seconds) <= _TWO_DECIMALS and (overrun > 0 or kind is not Certainty.SURE)
 
 
 def _frames(offset: float, duration: float | None, meta: AudioMetaData) -> range:
@@ -68,7 +69,7 @@ def _frames(offset: float, duration: float | None, meta: AudioMetaData) -> range
         raise LabelError(
             f"a segment with the offset {offset:g}{length} passes the end of its recording, which "
             f"lasts {seconds:.3f} s. Give times in seconds, from the start of this recording. "
-            "If the clip is already cut, pass segments=False."
+            f"If the clip is already cut, pass {spell('segments=False', '--no-segments')}."
         )
     start = round(offset * rate)
     stop = frames if duration is None else min(start + round(max(duration, 0) * rate), frames)
@@ -88,5 +89,5 @@ def _channels(
         return None  # The row says which channels of its recording the clip was made from.
     raise LabelError(
         f"it names the channel {max(wanted)}, but its recording has {count}, counted from 0. "
-        "Correct it, or pass segments={'channel': None} to keep it as a label."
+        f"Correct it, or {channel_advice()}"
     )

@@ -8,18 +8,19 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._wording import spell
 from ..errors import SampleError
 from ._claims import MOST_SLOTS, Claims
 from ._manifest import Manifest
 from ._match import Match, are_parts, column_beside_counter, name_one_clip
-from ._names import Name, parse_name
+from ._names import ClipName, parse_name
 from ._pairing import Pairing, base_name
 
-Narrow = Callable[[Name, list[Match]], list[Match]]
+Narrow = Callable[[ClipName, list[Match]], list[Match]]
 _PACKED_ROW = re.compile(r"(.+)-\d{4}")
 
 
-def names_of_sample(key: str, fields: Sequence[str]) -> list[Name]:
+def names_of_sample(key: str, fields: Sequence[str]) -> list[ClipName]:
     """What a row may call a sample with these audio members, the most exact first."""
     if len(fields) != 1:
         return [parse_name(key)]
@@ -28,6 +29,10 @@ def names_of_sample(key: str, fields: Sequence[str]) -> list[Name]:
     if is_plain or (plain := parse_name(key)).parts == member.parts:
         return [member]
     return [member, plain]
+
+
+def _on() -> str:
+    return spell("on=", "--on")
 
 
 class Matcher:
@@ -41,7 +46,7 @@ class Matcher:
         # Each segment of a recording asks a second label file for all of the recording's rows.
         self._find_again = functools.lru_cache(8)(manifest.find)
 
-    def plain_row(self, name: Name) -> dict[str, Any] | None:
+    def plain_row(self, name: ClipName) -> dict[str, Any] | None:
         """A short cut for the usual row. It reports nothing, and leaves that to `candidates`."""
         if self._pairing or not self._manifest.facts.has_plain_rows:
             return None
@@ -49,8 +54,8 @@ class Matcher:
         return None if found is None or self._claims.rival(found[0], name) else found[1]
 
     def candidates(
-        self, names: Sequence[Name], shard: str, narrow: Narrow | None = None
-    ) -> tuple[Name, list[Match]]:
+        self, names: Sequence[ClipName], shard: str, narrow: Narrow | None = None
+    ) -> tuple[ClipName, list[Match]]:
         """The first of a sample's names that has any rows, with those that `narrow` leaves."""
         file, base = self._file_of(shard), base_name(shard)
         for name in names:
@@ -69,11 +74,11 @@ class Matcher:
             raise SampleError(
                 f"names repeat among {self._files(None)}, and it is not evident which of those is "
                 "this shard's. Name or number each label file like its shard, or give each shard "
-                "a dataset and a join() of its own."
+                + spell("a dataset and a join() of its own.", "a run of its own.")
             )
         return self._pairing.file_of(shard)
 
-    def settle(self, key: Name, matches: list[Match]) -> list[Match]:
+    def settle(self, key: ClipName, matches: list[Match]) -> list[Match]:
         """The rows that the key gets. Rival rows, and rival keys, raise a SampleError."""
         if len(matches) > 1:
             matches = self._distinct(matches)
@@ -84,7 +89,7 @@ class Matcher:
         ):
             raise SampleError(
                 f"its match is ambiguous: {describe(first.row, first.column)} fits, but names "
-                f"another clip as its {column}. Choose the column with on=."
+                f"another clip as its {column}. Choose the column with {_on()}."
             )
         for match in matches:
             # A finished segment and its recording may both go by the segment's row.
@@ -93,7 +98,7 @@ class Matcher:
                 raise SampleError(
                     f"its match is ambiguous: {describe(match.row, match.column)} fits, but also "
                     f"fits {rival}, which has already got it. Give each clip a row that spells its "
-                    "folders and letter case, or choose another column with on=."
+                    f"folders and letter case, or choose another column with {_on()}."
                 )
         return matches
 
@@ -111,15 +116,15 @@ class Matcher:
         if name_one_clip(matches) and (self._many or are_parts(matches)):
             return
         if len({match.column for match in matches}) > 1:
-            fix = "Choose the column with on="
+            fix = f"Choose the column with {_on()}"
         elif len({match.row.file for match in matches}) > 1:
             fix = "Give one label file for each shard, named or numbered like it"
         elif len({match.name.parts for match in matches}) > 1:
-            fix = "Pack the clips with their folders, or choose another column with on="
+            fix = f"Pack the clips with their folders, or choose another column with {_on()}"
         else:
             fix = (
-                "Keep one, pass many=True to get them as a list, or, if they are segments, name "
-                "their columns with segments="
+                f"Keep one, pass {spell('many=True to get them as a list', '--many')}, or, if they "
+                f"are segments, name their columns with {spell('segments=', '--segments')}"
             )
         first, last = (self._manifest.describe(m.row, m.column) for m in (matches[0], matches[-1]))
         raise SampleError(
@@ -127,14 +132,14 @@ class Matcher:
             f"{last}. {fix}."
         )
 
-    def no_row(self, name: Name, shard: str, fields: Sequence[str]) -> str:
+    def no_row(self, name: ClipName, shard: str, fields: Sequence[str]) -> str:
         """The cause and a fix, without a full stop."""
         file = self._file_of(shard)
         start = f"no row in {self._files(file)} matches this key."
         if row := self._manifest.namesake(name, file):
             return (
                 f"{start} Line {row.line:,} ({self._manifest.name_of(row)}) names other folders. "
-                "If it means this clip, pass match='name'"
+                "If it means this clip, pass " + spell("match='name'", "--match name")
             )
         if numbered := _PACKED_ROW.fullmatch(name.parts[0]):
             recording = name._replace(parts=(numbered[1], *name.parts[1:]))
@@ -143,11 +148,11 @@ class Matcher:
                     f"{start} It seems to be one of the rows that pack has made of "
                     f"{numbered[1]!r}. Take its row from sample['json'], with no join()"
                 )
-        has_dots = any("." in field.removesuffix(".gz") for field in fields)
-        return (
-            f"{start} Rows have names such as {self._manifest.facts.example}. Choose another "
-            "column with on=" + (", pass keys='last-dot' if names have dots" if has_dots else "")
-        )
+        fix = f"Choose another column with {_on()}"
+        if any("." in field.removesuffix(".gz") for field in fields):
+            option = spell("keys='last-dot'", "--keys last-dot")
+            fix += f", pass {option} if names have dots"
+        return f"{start} Rows have names such as {self._manifest.facts.example}. {fix}"
 
     def _files(self, file: int | None) -> str:
         files = self._manifest.files if file is None else [self._manifest.files[file]]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._limits import check_unpacked
+from .._wording import spell
 from ..errors import LabelError, ShardAudioError, ShardError
 from ..formats._compression import Decompressed, compression_of
 from ..formats._detect import HEAD_BYTES, format_of, open_archive
@@ -25,7 +26,7 @@ from ._text import at_line, decode_pieces, split_lines
 _LABEL_MEMBER = re.compile(r"[^.].*\.trans\.txt|transcripts\.txt|metadata\.(csv|tsv|jsonl)")
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
     line: int
     values: dict[str, Any]
     member: str | None
@@ -37,7 +38,7 @@ def read_rows(
     storage_options: Mapping[str, Any] | None = None,
     reading: Reading = Reading(),  # noqa: B008
     timeout: float | None = None,
-) -> Iterator[Row]:
+) -> Iterator[FileRow]:
     """A label file's rows, or those of the label files in an archive."""
     try:
         with open_url(url, storage_options, timeout) as file:
@@ -46,7 +47,7 @@ def read_rows(
                 yield from _read_archive(_rewound(file, head, read), reading)
                 return
             for line, values in _parse(head, read, redact(url), reading):
-                yield Row(line, values, None)
+                yield FileRow(line, values, None)
     except ShardError as error:
         raise LabelError(*error.args, url=redact(url), member=error.member) from None
     except OSError as error:
@@ -96,7 +97,7 @@ def _rewound(
     return file
 
 
-def _read_archive(file: io.BufferedReader, reading: Reading) -> Iterator[Row]:
+def _read_archive(file: io.BufferedReader, reading: Reading) -> Iterator[FileRow]:
     is_found = is_workbook = False
     with open_archive(file) as archive:
         for member in archive.names(lambda names: [[n] for n in range(len(names))]):
@@ -105,7 +106,7 @@ def _read_archive(file: io.BufferedReader, reading: Reading) -> Iterator[Row]:
                 is_found, data = True, io.BytesIO(archive.read())
                 with _naming(member):
                     for line, values in _parse(data.read(HEAD_BYTES), data.read, member, reading):
-                        yield Row(line, values, member)
+                        yield FileRow(line, values, member)
     if is_workbook:
         raise LabelError("it is a spreadsheet's workbook. Save it as CSV in UTF-8.")
     if not is_found:
@@ -136,8 +137,9 @@ def _parse(head: bytes, read: Callable[[int], bytes], path: str, reading: Readin
         rows = read_lines(split_lines(pieces), name, reading)
     elif is_table:
         raise LabelError(
-            "it is JSON, and delimiter= and a list of columns= are for tables. To rename a "
-            "column, pass columns={'old': 'new'}."
+            f"it is JSON, and {spell('delimiter=', '--delimiter')} and a list of "
+            f"{spell('columns=', '--columns')} are for tables. To rename a column, pass "
+            + spell("columns={'old': 'new'}.", "--columns old=new.")
         )
     else:
         rows = read_json(pieces, holds_lines, reading.on)
@@ -149,5 +151,8 @@ def _renamed(rows: Rows, renames: tuple[tuple[str, str], ...]) -> Rows:
     for line, values in rows:
         renamed = type(values)((new_names.get(plain(old), old), values[old]) for old in values)
         if len(renamed) < len(values):
-            raise at_line(line, "would have two columns of one name. Pass other names as columns=.")
+            option = spell("columns=", "--columns")
+            raise at_line(
+                line, f"would have two columns of one name. Pass other names as {option}."
+            )
         yield line, renamed

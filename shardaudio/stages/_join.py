@@ -10,8 +10,8 @@ from webdataset import reraise_exception
 
 from ..decoding._clips import clip_fields
 from ..decoding._cutting import Recording, RowWithCut, cut_in
-from ..decoding._errors import require_dict, unsuitable
-from ..decoding._segments import as_sample, raw_members
+from ..decoding._errors import DecodingError, require_dict, unsuitable
+from ..decoding._lazy import as_sample, raw_members
 from ..engine._scope import Handler
 from ..engine._stage import Context
 from ..errors import LabelError, SampleError
@@ -21,7 +21,7 @@ from ..labels._manifest import Manifest
 from ..labels._match import Match, cut_columns_of
 from ..labels._matcher import Matcher, names_of_sample
 from ..labels._merge import merge, merge_if_equal
-from ..labels._names import Name, parse_name
+from ..labels._names import ClipName, parse_name
 from ..labels._options import ColumnsArgument, Reading, SegmentsArgument
 from ..labels._pairing import Pairing
 from ..storage._access import Access
@@ -120,11 +120,10 @@ class Join(FlatMap):
     def _join(
         self, sample: Mapping[str, Any], matcher: Matcher
     ) -> Iterator[dict[str, Any] | Exception]:
-        fields = clip_fields(sample)
-        recording = Recording(sample, fields)
+        recording = Recording(sample)
         try:
             earlier = _earlier_rows(sample)
-            matches, made = self._find(sample, fields, earlier, recording, matcher)
+            matches, made = self._find(sample, recording.fields, earlier, recording, matcher)
         except SampleError as error:
             yield unsuitable(sample, None, str(error))
             return
@@ -139,10 +138,12 @@ class Join(FlatMap):
                 metas = [self._meta(old, row, made, cut) for old in earlier or [{}] for row in rows]
                 joined["meta"] = metas if is_list else metas[0]
                 if cut:
-                    joined |= recording.members(cut, first, is_only_cut)
+                    joined |= recording.cut_members(cut, first, is_only_cut)
             except LabelError as error:
                 place = self._manifest.describe(first.row, first.column)
                 yield unsuitable(joined, None, f"{place}: {error}")
+            except DecodingError as error:
+                yield error
             else:
                 yield as_sample(joined)
 
@@ -163,7 +164,7 @@ class Join(FlatMap):
         ids = _segment_ids(earlier[0], names[-1]) if made else []
         others: list[Match] = []
 
-        def of_this_segment(name: Name, matches: list[Match]) -> list[Match]:
+        def of_this_segment(name: ClipName, matches: list[Match]) -> list[Match]:
             # Each of the two files may count its own rows.
             if name in ids and name.parts[0].isdecimal():
                 matches = [match for match in matches if not match.columns.sources]
@@ -240,7 +241,7 @@ def _earlier_rows(sample: Mapping[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def _segment_ids(row: Mapping[str, Any], key: Name) -> list[Name]:
+def _segment_ids(row: Mapping[str, Any], key: ClipName) -> list[ClipName]:
     """After an earlier join, a segment goes by its own id, unless that may name another clip."""
     columns = columns_of(row)
     ids = [parse_name(name) for column in columns.ids if (name := name_in(row[column]))]

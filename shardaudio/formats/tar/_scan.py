@@ -15,7 +15,7 @@ from ._header import BLOCK, parse_name, parse_pax, parse_text, sum_stated_by, un
 _FILE, _OLD_FILE, _FOLDER, _PAX, _LONG_NAME = b"0\x005xL"
 _SHORT_READ_BYTES = 8 * BLOCK
 # Below these average sizes, it is faster to read members in long chunks than one by one.
-_SMALL_TO_SKIP_BYTES, _SMALL_TO_READ_BYTES = 1 << 13, 1 << 15
+_SMALL_TO_SKIP_BYTES, _SMALL_TO_READ_BYTES = 1 << 13, 1 << 16
 
 
 Found = tuple[str, int, int, int]
@@ -40,16 +40,17 @@ def scan(
         names_only: No data will be used, so headers are not held to their checksums.
     """
     verify = not names_only
+    long_read_bytes = max(long_read_bytes, _SHORT_READ_BYTES)
     small_member_bytes = _SMALL_TO_SKIP_BYTES if names_only else _SMALL_TO_READ_BYTES
     most_extension_bytes = min(NAME_LENGTH.value, HEADER_BYTES.value - BLOCK)
     start, long_name = offset, ""
-    count, are_small, goes_on = _SHORT_READ_BYTES, False, True
+    are_small, is_long, goes_on = False, False, True
     while goes_on:
+        count = long_read_bytes if is_long else _SHORT_READ_BYTES
         data = read_at(offset, count)
         members: list[Found] = []
         at, last = 0, len(data) - BLOCK
         goes_on = last >= 0
-        carried_bytes = 0 if names_only or count < long_read_bytes else count // 2
         try:
             while at <= last:
                 name, digits, after_size, checksum, kind, prefix = unpack_main_fields(data, at)
@@ -59,7 +60,7 @@ def scan(
                 if verify and adler32(data[at:end], 0) & 0xFFFF != sum_stated_by(checksum):
                     raise ValueError("wrong checksum")
                 if kind == _FILE or kind == _OLD_FILE:  # noqa: SIM109
-                    if end + size > count and members and size < carried_bytes:
+                    if is_long and end + size > count > 2 * size and members and verify:
                         break  # It costs a read less as the start of the next chunk.
                     if long_name:
                         path, long_name = long_name, ""
@@ -83,11 +84,12 @@ def scan(
         except ValueError:
             goes_on = False
         yield data, offset, members, start
-        del data
+        del data  # The next chunk then takes its memory, which is in the processor's cache.
         offset += at
         # One chunk of small members may be just the labels between two large ones.
-        were_small, are_small = are_small, at < small_member_bytes * len(members)
-        count = max(long_read_bytes, BLOCK) if were_small and are_small else _SHORT_READ_BYTES
+        were_small = are_small
+        are_small = at < small_member_bytes * len(members)
+        is_long = were_small and are_small
 
 
 def _name_in_extension(kind: int, body: bytes, verify: bool) -> str:

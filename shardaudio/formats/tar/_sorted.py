@@ -142,7 +142,7 @@ def sorted_samples(
                 if is_damaged and is_damaged(chunk_offset + at, data, chunk[at - BLOCK : at]):
                     raise _UnusualError
                 sample[field] = data
-            del chunk  # The next then takes its memory, which is in the processor's cache.
+            del chunk  # As in `scan`.
     yield from burst
     return mark
 
