@@ -66,19 +66,9 @@ class TarArchive(TarReader):
     def read_span(
         self, naming: Naming, origin: Mapping[str, str], start: Mark, is_wanted: IsWanted
     ) -> Results:
-        place, offset = start
-        # A mark with an offset comes from reading in order. So a resumed run goes on in order at
-        # once, and the order is checked when the fast scan stops, at the last sample or before.
-        is_resuming = offset > 0
-        if (
-            self._file is not None
-            and naming.is_plain
-            and (is_resuming or (place == 0 and self._is_sorted(self._file, naming)))
-        ):
-            start = yield from sorted_samples(
-                self, self._file, naming, origin, start, is_wanted, needs_equal_fields=is_resuming
-            )
-        yield from super().read_span(naming, origin, start, is_wanted)
+        if self._file is None or not naming.is_plain:
+            return super().read_span(naming, origin, start, is_wanted)
+        return self._scan_then_read(self._file, naming, origin, start, is_wanted)
 
     def pick(self, naming: Naming, origin: Mapping[str, str], marks: Sequence[Mark]) -> Results:
         if not self.can_seek or not all(offset for _, offset in marks):
@@ -99,6 +89,24 @@ class TarArchive(TarReader):
     ) -> bool:
         """Only members of an unknown type were ever left out, so only the gaps are read."""
         return holds_unknown_type(self.stream, [extent for _, extent in listed], is_remote)
+
+    def _scan_then_read(
+        self,
+        file: LocalFile,
+        naming: Naming,
+        origin: Mapping[str, str],
+        start: Mark,
+        is_wanted: IsWanted,
+    ) -> Results:
+        place, offset = start
+        # A mark with an offset comes from reading in order. So a resumed run goes on in order at
+        # once, and the order is checked when the fast scan stops, at the last sample or before.
+        is_resuming = offset > 0
+        if is_resuming or (place == 0 and self._is_sorted(file, naming)):
+            start = yield from sorted_samples(
+                self, file, naming, origin, start, is_wanted, needs_equal_fields=is_resuming
+            )
+        yield from super().read_span(naming, origin, start, is_wanted)
 
     def _in_order(self, naming: Naming, start: Mark, is_wanted: IsWanted) -> Iterator[Group]:
         """From `start` if it can be jumped to, and else from the first member."""
