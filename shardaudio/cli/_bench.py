@@ -20,13 +20,13 @@ from ..audio._source import MemorySource
 from ..errors import SampleError, ShardAudioError
 from ..formats._keys import Naming
 from ..formats._samples import Sample
+from ..index._members import address_of, naming_errors
 from ..index._reading import read_shard
 from ..storage._access import Options
 from ..storage._open import open_url
 from ..storage._redact import redact
 from ._arguments import add_common, add_keys, add_urls, cores, positive, shard_urls
 from ._listing import seconds_of
-from ._members import address_of, naming_errors
 from ._report import Report, counted
 
 _GOOD_ENOUGH = 0.85

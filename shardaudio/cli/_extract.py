@@ -11,11 +11,11 @@ from .._problems import Problem, UsageError
 from .._progress import count_bytes
 from ..errors import ShardAudioError
 from ..formats._keys import MemberName, Naming
+from ..index._members import read_members
 from ..storage._local import local_path, replacing
 from ..storage._put import writing
 from ..storage._redact import redact
 from ._arguments import add_common, add_keys, add_urls, shard_urls
-from ._members import read_members
 from ._report import Report, counted, size_text
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from .._problems import Problem, warning
 from ..errors import ShardAudioError
+from ..index._members import naming_errors
 from ..index._store import IndexStore, default_folder
 from ..storage._access import Options
 from ..storage._address import Address
 from ..storage._redact import redact
 from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
-from ._members import naming_errors
 from ._ranks import add_ranks, rank_of
 from ._report import Report, counted
 from ._workers import each_shard

@@ -16,6 +16,7 @@ from ..formats._detect import open_archive
 from ..formats._extent import open_member
 from ..formats._keys import MemberName, Naming
 from ..index._beside import Beside, examine_beside
+from ..index._members import address_of, group, naming_errors
 from ..index._outdated import is_outdated
 from ..storage._access import Options
 from ..storage._address import Address
@@ -23,7 +24,6 @@ from ..storage._checked import BadCopyError
 from ..storage._open import open_url
 from ..storage._ranges import Ranges
 from ..storage._redact import redact
-from ._members import address_of, group, naming_errors
 
 _WORTH_A_REQUEST_BYTES = 4 << 20
 

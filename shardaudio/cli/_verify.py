@@ -18,6 +18,7 @@ from ..audio._probe import has_audio_extension, has_video_extension
 from ..errors import ShardAudioError
 from ..formats._keys import MemberName, Naming
 from ..index._beside import Beside, examine_beside
+from ..index._members import Member, address_of, group, naming_errors, read_against
 from ..index._reading import read_shard
 from ..storage._access import Options
 from ..storage._open import open_url
@@ -26,7 +27,6 @@ from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shar
 from ._census import Census, Shape, duplicates, odd_samples
 from ._check import Sound, check_member
 from ._listing import seconds_of
-from ._members import Member, address_of, group, naming_errors, read_against
 from ._ranks import add_ranks, rank_of
 from ._report import Report, counted
 from ._verify_labels import Sample, add_labels, label_check

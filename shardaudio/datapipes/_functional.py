@@ -73,7 +73,9 @@ def _method(name: str, ours: type | None) -> Callable[..., Any]:
         wrapped = {key: portable(value) for key, value in kw.items()}
         return IterDataPipe.functions[name](self, *map(portable, args), **wrapped)
 
-    method.__name__, method.__doc__ = name, (ours or IterDataPipe.functions[name]).__doc__
+    description = (ours or IterDataPipe.functions[name]).__doc__ or ""
+    method.__name__ = name
+    method.__doc__ = f"{description}\n\n`args` and `kw` are the arguments after the pipe itself."
     return method
 
 

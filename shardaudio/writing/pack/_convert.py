@@ -12,10 +12,10 @@ from ...audio._probe import clip_names, open_clip
 from ...audio._render import Rendering
 from ...audio._source import MemorySource, Source
 from ...audio._transforms import SomeChannels
-from ...cli._members import naming_errors
 from ...corpus._items import Item, Part
 from ...errors import AudioError, SampleError, ShardAudioError
 from ...formats._keys import KeyRule, Naming
+from ...index._members import naming_errors
 from ...labels._excerpts import select
 from ...storage._access import Options
 from ...storage._open import open_url

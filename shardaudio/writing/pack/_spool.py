@@ -9,12 +9,12 @@ from __future__ import annotations
 import zlib
 
 from ..._problems import Problem, warning
-from ...cli._members import address_of, group, naming_errors, read_against, read_members
 from ...corpus._file_kinds import is_audio, is_clutter
 from ...corpus._items import Item, Part
 from ...errors import ShardAudioError
 from ...formats._keys import KeyRule, MemberName, Naming
 from ...index._beside import DAMAGED_INDEX, examine_beside
+from ...index._members import address_of, group, naming_errors, read_against, read_members
 from ...storage._access import Options
 from ...storage._put import writing
 from ...storage._redact import redact

@@ -14,13 +14,13 @@ from ..formats._archive import MemberError
 from ..formats._detect import open_archive
 from ..formats._groups import bring_together
 from ..formats._keys import MemberName, Naming
-from ..index._beside import Beside, index_beside
-from ..index._reading import use_checksums
 from ..storage._access import Options
 from ..storage._address import Address
 from ..storage._open import local_path, open_url
 from ..storage._redact import redact
 from ..storage._stream import read_failure
+from ._beside import Beside, index_beside
+from ._reading import use_checksums
 
 
 class Member(NamedTuple):
