@@ -26,6 +26,7 @@ class DataPipeline(Pipeline):
     Args:
         *args: The source, such as a `SimpleShardList`, and then the stages. A stage is one of ours,
             one of webdataset's, or any function from an iterator to an iterator.
+        **kwargs: Accepted as in webdataset, which ignores them too.
     """
 
     def set_epoch(self, epoch: int) -> None:

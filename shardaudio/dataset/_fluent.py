@@ -112,7 +112,7 @@ class FluidInterface(webdataset.FluidInterface):
         return self._then(unbatched())
 
     def xdecode(self: Fluent, *args: Any, **kw: Any) -> Fluent:
-        """Return a copy of the pipeline that decodes by patterns, as `shardaudio.xdecode` does."""
+        """Return a copy of the pipeline that ends in `shardaudio.xdecode` of `args` and `kw`."""
         return self._then(xdecode(*args, **kw))
 
     def _then(self: Fluent, stage: object) -> Fluent:

@@ -37,6 +37,7 @@ class TrainerMixin(_Trainer):
     _training_batches: _TrainingBatches | None = None
 
     def get_train_dataloader(self) -> Any:
+        """Return the batches of `train_dataset`, if that is a `WebLoader`."""
         if not isinstance(self.train_dataset, WebLoader):
             self._training_batches = None
             return super().get_train_dataloader()
@@ -44,6 +45,7 @@ class TrainerMixin(_Trainer):
         return self._training_batches
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Return the batches of `eval_dataset`, if that is or names a `WebLoader`."""
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(data, str):
             data = self.eval_dataset[data]
@@ -52,16 +54,22 @@ class TrainerMixin(_Trainer):
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Return the batches of `test_dataset`, if that is a `WebLoader`."""
         if isinstance(test_dataset, WebLoader):
             return _EvaluationBatches(self, test_dataset)
         return super().get_test_dataloader(test_dataset)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Return a `dataloader` of ours as it is: with its state, it need not skip `num_batches`."""
         if isinstance(dataloader, _TrainingBatches):
-            return dataloader  # It has its state, and need not skip anything.
+            return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Return the loss of `model` on `inputs`, which is 0 for a padding batch.
+
+        `args` and `kwargs` go to Trainer's own method.
+        """
         if not isinstance(inputs, _PaddingInputs):
             return super().training_step(model, inputs, *args, **kwargs)
         # The ranks must all run the step, but the batch's clips have been trained on already.
@@ -70,6 +78,10 @@ class TrainerMixin(_Trainer):
             return super().training_step(model, inputs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Return the results for `dataloader`, without padding, and set `prediction_keys`.
+
+        `args` and `kwargs` go to Trainer's own method.
+        """
         self.prediction_keys = None
         if not isinstance(dataloader, _EvaluationBatches):
             return super().evaluation_loop(dataloader, *args, **kwargs)

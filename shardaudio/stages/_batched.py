@@ -75,7 +75,7 @@ class Batched(StatefulStage[StageState]):
 
 
 def _unbatched(batches: Iterable[Any]) -> Iterator[Any]:
-    """As webdataset's, and an audio batch's one `sample_rate` goes to each of its rows."""
+    """Yield the rows of `batches`, one by one. An audio batch's `sample_rate` goes to each."""
     for batch in batches:
         if isinstance(batch, dict) and isinstance(batch.get("sample_rate"), int):
             count = next((len(v) for name, v in batch.items() if name != "sample_rate"), 0)

@@ -202,5 +202,14 @@ def _url_of(shard: Any) -> str:
 
 
 def tarfile_samples(src: Iterable[Any], *args: Any, **kwargs: Any) -> Iterator[Sample]:
-    """`tarfile_to_samples` as a plain function: it yields the samples of the shards in `src`."""
+    """`tarfile_to_samples` as a plain function.
+
+    Args:
+        src: The shards, each as `{"url": ...}`.
+        *args: As `tarfile_to_samples` takes them.
+        **kwargs: The same.
+
+    Returns:
+        An iterator over the shards' samples.
+    """
     return ReadShards(*args, **kwargs).run(src)
