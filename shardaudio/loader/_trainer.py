@@ -60,7 +60,7 @@ class TrainerMixin(_Trainer):
         return super().get_test_dataloader(test_dataset)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """Return a `dataloader` of ours as it is: with its state, it need not skip `num_batches`."""
+        """Return a `dataloader` of ours as it is: its state spares skipping `num_batches`."""
         if isinstance(dataloader, _TrainingBatches):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
