@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 MOST_OPEN = 64
+_HAS_PREAD = hasattr(os, "pread")
 
 
 class Descriptor:
@@ -20,12 +21,19 @@ class Descriptor:
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
         self.fileno = file.fileno
+        self._number = file.fileno()
 
     def read_into(self, offset: int, buffer: Any) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self.fileno(), [buffer], offset)
         self._file.seek(offset)
         return self._file.readinto(buffer) or 0
+
+    def read(self, offset: int, count: int) -> bytes:
+        if _HAS_PREAD:
+            return os.pread(self._number, count, offset)
+        self._file.seek(offset)
+        return self._file.read(count) or b""
 
     def stat(self) -> os.stat_result:
         return os.fstat(self.fileno())

@@ -9,7 +9,7 @@ import stat
 from typing import Any
 
 from ._budget import Share
-from ._descriptors import Descriptor, PooledFile
+from ._descriptors import PooledFile
 from ._local import changed_while_read, open_file, require_unchanged
 from ._stream import BUFFER_BYTES, PositionedStream
 
@@ -59,26 +59,25 @@ class LocalFile(PositionedStream):
             raise ValueError("read of closed file")
         descriptor, position = self._file.descriptor(), self._position
         count = descriptor.read_into(position, buffer) if position < self.status.st_size else 0
-        self._require_same(descriptor)
-        if count:
-            self._last_read = position, bytes(buffer[: min(count, _COMPARED_BYTES)])
+        self.require_same(position, memoryview(buffer)[:count])
         self._position = position + count
         return count
 
     def peek_at(self, offset: int, count: int) -> bytes:
-        """Unchecked, for bytes that are not given out. It leaves the position alone."""
-        buffer = bytearray(count)
-        del buffer[self._file.descriptor().read_into(offset, buffer) :]
-        return bytes(buffer)
+        """Unchecked: call `require_same` before the bytes are given out. It moves no position."""
+        return self._file.descriptor().read(offset, count)
 
-    def _require_same(self, descriptor: Descriptor) -> None:
-        now, before = descriptor.stat(), self.status
+    def require_same(self, offset: int, data: bytes | memoryview) -> None:
+        """Raise unless all reads so far saw one version. `data` is from one of the latest."""
+        now, before = self._file.descriptor().stat(), self.status
         require_unchanged(before, now)
         # A new name or mode changes this time alone, but so may a copy that keeps its time.
         if now.st_ctime_ns != before.st_ctime_ns:
-            offset, data = self._last_read
-            if self.peek_at(offset, len(data)) != data:
+            earlier_offset, earlier = self._last_read
+            if self.peek_at(earlier_offset, len(earlier)) != earlier:
                 raise changed_while_read()
+        if data:
+            self._last_read = offset, bytes(data[:_COMPARED_BYTES])
 
     def close(self) -> None:
         self._file.close()

@@ -14,6 +14,7 @@ from ._header import BLOCK, parse_name, parse_pax, parse_text, sum_stated_by, un
 
 _FILE, _OLD_FILE, _FOLDER, _PAX, _LONG_NAME = b"0\x005xL"
 _SHORT_READ_BYTES = 8 * BLOCK
+_NAMES_AT_ONCE = 32
 # Below these average sizes, it is faster to read members in long chunks than one by one.
 _SMALL_TO_SKIP_BYTES, _SMALL_TO_READ_BYTES = 1 << 13, 1 << 16
 
@@ -37,7 +38,8 @@ def scan(
         read_at: Takes an offset and a count.
         offset: Of a member's first header.
         long_read_bytes: The size of a chunk among small members. Large ones are skipped.
-        names_only: No data will be used, so headers are not held to their checksums.
+        names_only: No data will be used, so headers are not held to their checksums, and the
+            members of several chunks come together.
     """
     verify = not names_only
     long_read_bytes = max(long_read_bytes, _SHORT_READ_BYTES)
@@ -45,10 +47,11 @@ def scan(
     most_extension_bytes = min(NAME_LENGTH.value, HEADER_BYTES.value - BLOCK)
     start, long_name = offset, ""
     are_small, is_long, goes_on = False, False, True
+    members: list[Found] = []
     while goes_on:
         count = long_read_bytes if is_long else _SHORT_READ_BYTES
         data = read_at(offset, count)
-        members: list[Found] = []
+        earlier = len(members)
         at, last = 0, len(data) - BLOCK
         goes_on = last >= 0
         try:
@@ -83,12 +86,15 @@ def scan(
                     raise ValueError("unusual header")
         except ValueError:
             goes_on = False
-        yield data, offset, members, start
+        found = len(members) - earlier
+        if verify or not goes_on or len(members) >= _NAMES_AT_ONCE:
+            yield data, offset, members, start
+            members = []
         del data  # The next chunk then takes its memory, which is in the processor's cache.
         offset += at
         # One chunk of small members may be just the labels between two large ones.
         were_small = are_small
-        are_small = at < small_member_bytes * len(members)
+        are_small = at < small_member_bytes * found
         is_long = were_small and are_small
 
 

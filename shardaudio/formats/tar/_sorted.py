@@ -23,11 +23,10 @@ from ._header import BLOCK, offset_of
 from ._reader import TarReader
 from ._scan import scan
 
-_BATCH_NAMES = 32
 _NAMES_READ_BYTES = 1 << 17
 _READER_BUFFER_BYTES = 1 << 13
 # Copying a member empties the processor's cache. Later steps are faster if that pauses.
-_BURST_SAMPLES, _BURST_BYTES = 32, 1 << 18
+_BURST_SAMPLES, _BURST_BYTES = 32, 1 << 20
 _SETTLED_NANOSECONDS = 2e9  # A file that is written again sooner may keep its time.
 _MOST_REMEMBERED = 1 << 16
 
@@ -62,14 +61,9 @@ def count_if_sorted(reader: TarReader, file: LocalFile, naming: Naming) -> int |
 
 def _all_paths(reader: TarReader, file: LocalFile) -> Iterator[list[str]]:
     """The members' names, some dozens at a time."""
-    paths: list[str] = []
+    rest = 0
     for _, _, members, rest in scan(file.peek_at, 0, _NAMES_READ_BYTES, names_only=True):  # noqa: B007
-        for member in members:
-            paths.append(member[0])
-        if len(paths) >= _BATCH_NAMES:
-            yield paths
-            paths = []
-    yield paths
+        yield [member[0] for member in members]
     with reader.buffering(_READER_BUFFER_BYTES):
         reader.jump(rest)
         for path in reader.names():
@@ -100,14 +94,9 @@ def sorted_samples(
     burst_start = first_header = offset_of(mark[1])
     latest_key, first_fields, next_place, wanted = None, None, mark[0], False
 
-    # A buffer of one byte is never used. So a large member is read straight into its bytes object,
-    # and it is enough to seek in the file beneath, which is faster.
-    with reader.buffering(1) as stream, contextlib.suppress(_UnusualError, OSError, MemoryError):
-
-        def read_at(offset: int, count: int) -> bytes:
-            file.seek(offset)
-            return stream.read(count)
-
+    # A large member is read straight into its bytes object. The file is checked once for a burst.
+    read_at = file.peek_at
+    with contextlib.suppress(_UnusualError, OSError, MemoryError):
         chunks = scan(read_at, first_header, burst_bytes, names_only=False)
         for chunk, chunk_offset, members, _ in chunks:
             for path, start, at, size in members:
@@ -124,6 +113,7 @@ def sorted_samples(
                         burst.append((mark, sample))
                     mark = next_place, start // BLOCK + 1
                     if len(burst) == _BURST_SAMPLES or start - burst_start > burst_bytes:
+                        file.require_same(chunk_offset, chunk)
                         yield from burst
                         burst, burst_start = [], start
                     wanted = is_wanted(next_place)
@@ -143,6 +133,7 @@ def sorted_samples(
                     raise _UnusualError
                 sample[field] = data
             del chunk  # As in `scan`.
+    file.require_same(0, b"")
     yield from burst
     return mark
 
