@@ -13,7 +13,8 @@ import shardaudio as sa
 from shardaudio._limits import HEADER_BYTES
 from shardaudio.formats._keys import Naming
 from shardaudio.formats.tar._archive import TarArchive
-from shardaudio.storage._local_file import LocalFile, open_local
+from shardaudio.storage._descriptors import Descriptor
+from shardaudio.storage._local_file import open_local
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 MEMBERS = [
@@ -80,13 +81,22 @@ def test_it_changes_nothing(format, odd, fault, step, chance, tmp_path_factory):
 
 
 def test_a_failing_disk_loses_no_sample_that_was_read(tmp_path, monkeypatch):
-    def failing(file, buffer):
-        if 11 * 2048 <= file.tell() < 12 * 2048:
+    def readable(offset, count):
+        """The bytes of member 11 have gone bad since the names were scanned."""
+        if 11 * 2048 <= offset < 12 * 2048:
             raise OSError(errno.EIO, "Input/output error")
-        return readinto(file, memoryview(buffer)[:512])
+        return min(count, 11 * 2048 - offset) if offset < 11 * 2048 else count
 
-    readinto = LocalFile.readinto
-    monkeypatch.setattr(LocalFile, "readinto", failing)
+    def failing_read(file, offset, count):
+        return read(file, offset, readable(offset, count))
+
+    def failing_read_into(file, offset, buffer):
+        return read_into(file, offset, memoryview(buffer)[: readable(offset, len(buffer))])
+
+    read, read_into = Descriptor.read, Descriptor.read_into
+    monkeypatch.setattr(Descriptor, "read", failing_read)
+    monkeypatch.setattr(Descriptor, "read_into", failing_read_into)
+    monkeypatch.setattr("shardaudio.formats.tar._archive.count_if_sorted", lambda *_: 20)
     members = [(f"{key:02}.wav", b"1" * 1536) for key in range(20)]
     url, samples = write(tmp_path / "x.tar", tar_bytes(members)), []
     with pytest.raises(sa.StorageError, match="Input/output"):

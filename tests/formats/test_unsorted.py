@@ -16,10 +16,10 @@ from support.shards import tar_bytes, write, zip_bytes
 
 from shardaudio import ShardError, TruncatedShardError, tariterators
 from shardaudio.formats._keys import Naming
+from shardaudio.formats.tar import _sorted
 from shardaudio.index._reading import pick_samples, read_shard
 from shardaudio.index._store import portable_index
 from shardaudio.storage._address import Address
-from shardaudio.storage._local_file import LocalFile
 from shardaudio.storage._open import open_url
 
 COUNT = 120
@@ -88,8 +88,16 @@ def check(url, names):
 @pytest.fixture
 def scans(monkeypatch):
     """The size of each read that the scan for returning keys makes."""
-    counts, peek = [], LocalFile.peek_at
-    monkeypatch.setattr(LocalFile, "peek_at", lambda *args: counts.append(args[2]) or peek(*args))
+    counts, scan = [], _sorted.scan
+
+    def counting_scan(read_at, *args, names_only):
+        def counting_read(offset, count):
+            counts.append(count)
+            return read_at(offset, count)
+
+        return scan(counting_read if names_only else read_at, *args, names_only=names_only)
+
+    monkeypatch.setattr(_sorted, "scan", counting_scan)
     return counts
 
 
