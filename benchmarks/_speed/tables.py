@@ -75,7 +75,11 @@ def summary(outcomes: list[Outcome]) -> str:
         for outcome in outcomes
         for (peer, ratio, _, *rest), _ in outcome.verdicts()
     ]
-    return _table(["Work", "Against", "Ratio (range)", *PATHS, "Our time over the floor"], lines)
+    header = ["Work", "Against", "Ratio (range)", *PATHS, "Our time over the floor"]
+    # Without AVX-512, the ratio itself is that of AVX2, whose own column stays empty.
+    used = [index for index in range(len(header)) if any(line[index] for line in lines)]
+    header, *lines = ([line[index] for index in used] for line in (header, *lines))
+    return _table(header, lines)
 
 
 def targets(outcomes: list[Outcome]) -> str:
