@@ -21,7 +21,6 @@ class Descriptor:
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
         self.fileno = file.fileno
-        self._number = file.fileno()
 
     def read_into(self, offset: int, buffer: Any) -> int:
         if hasattr(os, "preadv"):
@@ -31,7 +30,7 @@ class Descriptor:
 
     def read(self, offset: int, count: int) -> bytes:
         if _HAS_PREAD:
-            return os.pread(self._number, count, offset)
+            return os.pread(self.fileno(), count, offset)
         self._file.seek(offset)
         return self._file.read(count) or b""
 

@@ -39,7 +39,7 @@ def _open_again(path: str, first: os.stat_result) -> io.FileIO:
 
 
 class LocalFile(PositionedStream):
-    """Each read is followed by a look at the file's size and time."""
+    """A read from the stream is followed by a look at the file's size and time."""
 
     def __init__(self, file: io.FileIO, share: Share | None = None) -> None:
         self.name, self._share = file.name, share
