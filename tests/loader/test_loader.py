@@ -193,3 +193,12 @@ def test_two_real_ranks_with_spawned_workers_share_the_corpus(corpus, tmp_path, 
     assert first
     assert second
     assert sorted(first + second) == corpus[1]
+
+
+def test_the_workers_seed_is_drawn_on_the_default_device(corpus, monkeypatch):
+    """DataLoader draws it there, and rejects a generator of another device. No GPU is needed."""
+    devices, on_cpu = [], torch.Generator
+    monkeypatch.setattr(torch, "get_default_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch, "Generator", lambda device: devices.append(device) or on_cpu())
+    next(iter(sa.WebLoader(sa.WebDataset(corpus[0]), batch_size=None)))
+    assert devices == [torch.device("cuda")]
