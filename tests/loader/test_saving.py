@@ -36,14 +36,14 @@ def test_states_from_a_second_thread_never_go_back(options, corpus):
     sys.setswitchinterval(1e-5)
     thread.start()
     try:
-        for _ in range(8):
+        while len(set(places)) < 20:  # However seldom the other thread gets its turn.
             list(loader)
+            assert thread.is_alive()
     finally:
         is_done.set()
         thread.join()
         sys.setswitchinterval(interval)
     assert places == sorted(places)
-    assert len(set(places)) > 8
 
 
 ON_SIGNALS = """
@@ -58,16 +58,16 @@ def save(*_):
 
 signal.signal(signal.SIGALRM, save)
 save()
-for _ in range(5):
+while len(set(places)) < 10:
     list(loader)
 signal.signal(signal.SIGALRM, signal.SIG_IGN)
-print(places == sorted(places), len(set(places)) > 5)
+print(places == sorted(places))
 """
 
 
 def test_a_signal_handler_can_save(corpus):
     result = run(ON_SIGNALS, *corpus[0])
-    assert result.stdout == "True True\n", result.stderr
+    assert result.stdout == "True\n", result.stderr
 
 
 @pytest.mark.parametrize("workers", [0, 2])
