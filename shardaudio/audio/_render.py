@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from .._arguments import check_count, check_seconds
-from .._importing import importing
 from .._limits import UPSAMPLING
 from ..errors import AudioError
 from ._clip import AudioMetaData, Clip, Samples, check_decoded
 from ._flac import read_together
+from ._resample import resample_into
 
 _LONGEST_TAIL_SECONDS = 5
+_SAMPLES_IN_A_TURN = 1 << 20
 
 
 @dataclass(slots=True)
@@ -26,6 +27,10 @@ class FrameWindow:
     start: int
     count: int
     length: int
+
+
+Part = tuple[Clip, FrameWindow, Samples]
+"""A window of a clip, and the array that it goes into."""
 
 
 @functools.cache
@@ -139,44 +144,61 @@ class Rendering:
         self.render_into(clip, window, out)
         return out
 
-    def render_all(
-        self, parts: Sequence[tuple[Clip, FrameWindow, Samples]]
-    ) -> dict[int, Exception]:
-        """`render_into` for each, but faster. Returns the errors, by index."""
+    def render_all(self, parts: Sequence[Part]) -> dict[int, Exception]:
+        """`render_into` for each, but FLAC clips share vector lanes. Returns errors, by index."""
         _free_a_large_block()
         errors = {}
-        reads, indices = [], []  # These need no conversion, so they can be decoded together.
-        left = []
-        for index, (clip, window, out) in enumerate(parts):
-            meta = clip.meta
-            if self.sample_rate in (None, meta.sample_rate) and len(out) == meta.num_channels:
-                reads.append((clip, window.start, out))
-                indices.append(index)
-            else:
-                left.append(index)
-        left += [indices[number] for number in read_together(reads)]
-        for index in left:
+        for indices in self._turns(parts):
             try:
-                self.render_into(*parts[index])
-            except Exception as error:
-                errors[index] = error
+                stored = [self._as_stored(*parts[index]) for index in indices]
+            except AudioError as error:  # Memory has run out.
+                errors.update(dict.fromkeys(indices, error))
+                continue
+            reads = [
+                (parts[index][0], parts[index][1].start, samples)
+                for index, samples in zip(indices, stored, strict=True)
+            ]
+            unread = set(read_together(reads))
+            for number, (clip, start, samples) in enumerate(reads):
+                try:
+                    if number in unread:
+                        clip.read_into(start, samples)
+                    self._convert(clip, samples, parts[indices[number]][2])
+                except Exception as error:
+                    errors[indices[number]] = error
         return errors
 
     def render_into(self, clip: Clip, window: FrameWindow, out: Samples) -> None:
-        meta, rate = clip.meta, self.rate(clip.meta)
-        if rate == meta.sample_rate and len(out) == meta.num_channels:
-            clip.read_into(window.start, out)
-            return
-        # soxr rounds its length to nearest. Zeros, as it would add itself, yield the last frame.
-        spare = 0 if rate == meta.sample_rate else meta.sample_rate // rate + 1
-        samples = _allocate(meta.num_channels, window.count + spare)
-        clip.read_into(window.start, samples[:, : window.count])
-        samples[:, window.count :] = 0
-        if len(out) < len(samples):
-            samples = samples.mean(axis=0, keepdims=True)
-        if spare and window.count:  # On Python 3.10, soxr refuses a lone frame of two channels.
-            with importing:
-                import soxr
+        samples = self._as_stored(clip, window, out)
+        clip.read_into(window.start, samples)
+        self._convert(clip, samples, out)
 
-            samples = soxr.resample(samples.T, meta.sample_rate, rate, "HQ").T
-        out[:] = samples[:, : window.length]
+    def _turns(self, parts: Sequence[Part]) -> Iterator[list[int]]:
+        """Groups of parts whose samples stay in the processor's cache until they are converted."""
+        direct: list[int] = []
+        turn: list[int] = []
+        size = 0
+        for index, (clip, window, out) in enumerate(parts):
+            if self._is_direct(clip.meta, out):
+                direct.append(index)
+                continue
+            samples = window.count * clip.meta.num_channels
+            if turn and size + samples > _SAMPLES_IN_A_TURN:
+                yield turn
+                turn, size = [], 0
+            turn.append(index)
+            size += samples
+        yield from filter(None, (turn, direct))
+
+    def _is_direct(self, meta: AudioMetaData, out: Samples) -> bool:
+        return self.sample_rate in (None, meta.sample_rate) and len(out) == meta.num_channels
+
+    def _as_stored(self, clip: Clip, window: FrameWindow, out: Samples) -> Samples:
+        """Where to decode the window: into `out` itself, unless it needs converting."""
+        if self._is_direct(clip.meta, out):
+            return out
+        return _allocate(clip.meta.num_channels, window.count)
+
+    def _convert(self, clip: Clip, samples: Samples, out: Samples) -> None:
+        if samples is not out:
+            resample_into(samples, clip.meta.sample_rate, self.rate(clip.meta), out)
