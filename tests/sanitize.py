@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g1 -DFLAC_NO_HINTS"
+FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g1 -DNO_UNROLLING"
 TESTS = [ROOT / "tests/audio/test_flac.py", ROOT / "tests/audio/test_kernel.py"]
 
 

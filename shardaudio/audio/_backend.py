@@ -1,4 +1,4 @@
-"""Which FLAC decoder is in use."""
+"""Which code decodes FLAC and MP3, and resamples."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ def _default_backend() -> str:
     best = available_backends()[0]
     if best == "soundfile":
         warnings.warn(
-            "shardaudio's C extension is not built, so it uses the slower 'soundfile' back end "
-            "for FLAC. Install a C compiler and reinstall shardaudio, or set "
+            "shardaudio's C extension is not built, so it uses the slower 'soundfile' back end. "
+            "Install a C compiler and reinstall shardaudio, or set "
             "SHARDAUDIO_BACKEND=soundfile to silence this.",
             stacklevel=2,
         )
@@ -31,10 +31,11 @@ def _default_backend() -> str:
 
 
 def backend() -> str:
-    """Name the FLAC decoder in use: the fastest here, unless SHARDAUDIO_BACKEND names another.
+    """Name what decodes FLAC and MP3, and resamples: the fastest here, or SHARDAUDIO_BACKEND.
 
     Returns:
-        "avx512", "avx2" or "portable" for the C extension, or "soundfile" for libsndfile.
+        "avx512", "avx2" or "portable" for the C extension, or "soundfile" for libsndfile and
+        soxr.
     """
     name = os.environ.get("SHARDAUDIO_BACKEND")
     if not name:

@@ -46,6 +46,8 @@ class Clip(ABC):
     """
 
     meta: AudioMetaData
+    mixes_down = False
+    """Whether `read_into` fills an array of one channel with the average, at less cost."""
 
     @abstractmethod
     def read_into(self, start: int, out: Samples) -> None:

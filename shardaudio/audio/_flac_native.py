@@ -13,7 +13,7 @@ with contextlib.suppress(ImportError):  # absent from installations without a co
     from . import _kernel
 
 FORMAT_CHANGE = "changes its sample rate, channels or bit depth, which one tensor cannot hold,"
-# In the order of flac_status in kernel/flac.h.
+# In the order of flac_status in kernel/flac/flac.h.
 _PROBLEMS = (
     None,
     "is truncated, or damaged near its end: it stops inside the frame",
@@ -39,11 +39,11 @@ FlacResult: TypeAlias = tuple[int, int, str | None]
 def decode_frames(
     instruction_set: str, job: FlacJob, is_last_window: bool, may_skip: bool
 ) -> FlacResult:
-    ((status, consumed, sample),) = _kernel.decode(instruction_set, [job], may_skip)
+    ((status, consumed, sample),) = _kernel.decode_flac(instruction_set, [job], may_skip)
     needs_more = status == _TRUNCATED and not is_last_window
     return consumed, sample, None if needs_more else _PROBLEMS[status]
 
 
 def decode_together(instruction_set: str, jobs: list[FlacJob]) -> list[FlacResult]:
-    results = _kernel.decode(instruction_set, jobs, True)
+    results = _kernel.decode_flac(instruction_set, jobs, True)
     return [(consumed, sample, _PROBLEMS[status]) for status, consumed, sample in results]

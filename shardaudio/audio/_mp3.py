@@ -1,21 +1,23 @@
-"""MPEG audio's framing.
+"""MPEG audio's framing: where the frames are, and which of their samples are the clip's.
 
-Without a Xing header libsndfile estimates the length from the first frame and stops there, and it
-never reports a cut. So the frames are counted here, and it decodes only those.
+The kernel decodes Layer III (_mp3_native.py), and libsndfile the other layers. Without a Xing header
+libsndfile estimates the length from the first frame and stops there, and it never reports a cut. So
+it gets only the frames that are counted here.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
+import operator
 import re
 import struct
+from array import array
 from typing import NamedTuple
 
-from ..errors import AudioError
+from ._backend import backend
 from ._clip import AudioMetaData, Clip, damaged, truncated
+from ._mp3_native import Mp3Clip
 from ._sndfile import SndfileClip
-from ._sndfile_io import MemoryFile
 from ._source import MemorySource
 from ._tags import end_before_tags, skip_id3v2
 
@@ -30,6 +32,7 @@ _KILOBITS = {  # by (is MPEG-1, layer)
 _RUN_FRAMES = 3
 _DECODER_DELAY = 529
 _VBRI_OFFSET = 36
+_XING_FIELD_BYTES = (4, 4, 100, 4)  # frames, bytes, a seek table and a quality, each if flagged
 _LEAST_FREE_BYTES, _MOST_FREE_BYTES = 24, 5760  # 8 kbit/s at 24 kHz, and 640 at 8
 _SYNC = re.compile(rb"\xff(?=[\xe0-\xff][\x00-\xef])")
 
@@ -38,6 +41,7 @@ class _Mp3Format(NamedTuple):
     sample_rate: int
     samples: int
     is_mono: bool
+    layer: int
 
 
 class _Mp3Header(NamedTuple):
@@ -61,7 +65,7 @@ def _parse_header(head: bytes, free_bytes: int) -> _Mp3Header | None:
     slot = 4 if layer == 1 else 1
     slots = samples * _KILOBITS[version == 3, layer][bit_rate_code] * 125 // slot // rate
     size = (slots * slot or free_bytes) + padding * slot
-    return _Mp3Header(size, _Mp3Format(rate, samples, head[3] >> 6 == 3))
+    return _Mp3Header(size, _Mp3Format(rate, samples, head[3] >> 6 == 3, layer))
 
 
 def _measure_free_frames(data: bytes, start: int) -> int:
@@ -96,21 +100,6 @@ def _find_run(data: bytes, start: int, stop: int, free_bytes: int) -> int | None
     return next((offset for offset in candidates if _starts_run(data, offset, free_bytes)), None)
 
 
-class _TaggedClip(SndfileClip):
-    """Its LAME tag tells its length, so libsndfile opens it only to decode it."""
-
-    def __init__(self, data: bytes, meta: AudioMetaData) -> None:
-        self._data, self.meta = data, meta
-        self._name, self._is_plain, self._can_seek = "MP3", False, True
-
-    def _check_opened(self, file: MemoryFile) -> None:
-        if file.frames != self.meta.num_frames:
-            raise AudioError(
-                f"its MP3 tag states {self.meta.num_frames:,} frames, but libsndfile finds "
-                f"{file.frames:,}. Convert it to FLAC."
-            )
-
-
 def open_mp3(data: bytes, start: int, may_skip: bool) -> Clip | None:
     """None if no frame stands at `start` or, where junk may be skipped, after it."""
     free_bytes = _measure_free_frames(data, start)
@@ -120,40 +109,61 @@ def open_mp3(data: bytes, start: int, may_skip: bool) -> Clip | None:
     header = None if first is None else _parse_header(data[first : first + 4], free_bytes)
     if first is None or header is None:
         return None
-    audio, count, largest = _collect_frames(data, first, header.format, free_bytes)
+    data, offsets = _collect_frames(data, first, header.format, free_bytes)
+    frame = data[first : first + header.size]
+    xing = _read_xing(frame, header.format)
+    stated = xing or _read_vbri(frame)
+    if stated is None:
+        if first > start and _needs_earlier_frames(frame, header.format):
+            raise damaged("MP3", f"is damaged: its frames before byte {first:,} are missing")
+        return _open_frames(data, offsets, header.format)
 
-    xing = _read_xing(audio, header)
-    stated = xing or _read_vbri(audio, header)
-    if first > start and stated is None and _needs_earlier_frames(audio, header):
-        raise damaged("MP3", f"is damaged: its frames before byte {first:,} are missing")
-    if stated is not None:
-        stated_frames, stated_bytes = stated
-        count -= 1
-        if xing and stated_frames == count and count:
-            meta = _read_lame_tag(audio, header, count)
-            return _TaggedClip(audio, meta) if meta else SndfileClip(audio, is_length_exact=True)
-        if stated_frames > count and not 0 < stated_bytes <= len(audio):
-            raise truncated("MP3", f"it holds {count:,} of the {stated_frames:,} frames stated")
-        audio = audio[header.size :]  # libsndfile would decode VBRI, or believe a wrong count.
-    # The zeros, never read, lift libsndfile's estimate above the true length.
-    return SndfileClip(
-        audio.ljust((count + 2) * (largest + 1), b"\0"), count * header.format.samples
+    del offsets[0]  # That frame holds no audio.
+    (stated_frames, stated_bytes), count = stated, len(offsets) - 1
+    if stated_frames > count and not 0 < stated_bytes <= offsets[-1] - first:
+        raise truncated("MP3", f"it holds {count:,} of the {stated_frames:,} frames stated")
+    if not (xing and stated_frames == count and count):  # A wrong count puts all the tag in doubt.
+        return _open_frames(data, offsets, header.format)
+    if not _is_for_the_kernel(header.format):
+        return SndfileClip(data[first : offsets[-1]], is_length_exact=True)
+    delay, padding = _read_lame_tag(frame, header.format)
+    return _open_frames(
+        data, offsets, header.format, delay + _DECODER_DELAY, max(padding - _DECODER_DELAY, 0)
     )
+
+
+def _is_for_the_kernel(format: _Mp3Format) -> bool:
+    return format.layer == 3 and backend() != "soundfile"
+
+
+def _open_frames(
+    data: bytes, offsets: array[int], format: _Mp3Format, before: int = 0, after: int = 0
+) -> Clip:
+    """The clip is the frames' samples, less so many `before` and `after` it."""
+    length = max((len(offsets) - 1) * format.samples - before - after, 0)
+    if _is_for_the_kernel(format):
+        meta = AudioMetaData(format.sample_rate, length, 1 if format.is_mono else 2, 0, "MP3")
+        return Mp3Clip(data, offsets, before, meta)
+    # The zeros, never read, lift libsndfile's estimate above the true length.
+    largest = max(map(operator.sub, offsets[1:], offsets), default=0)
+    audio = data[offsets[0] : offsets[-1]].ljust((len(offsets) + 1) * (largest + 1), b"\0")
+    return SndfileClip(audio, length)
 
 
 def _collect_frames(
     data: bytes, offset: int, format: _Mp3Format, free_bytes: int
-) -> tuple[bytes, int, int]:
-    """The frames without tags, their count, and the size of the largest."""
+) -> tuple[bytes, array[int]]:
+    """The file without tags between its frames, and where in that each frame starts and ends."""
     source = MemorySource(data)
-    runs, count = [], 0
+    runs, start, removed = [], 0, 0
+    offsets = array("q", [offset])
     sizes: dict[bytes, int] = {}  # A file has few different headers.
     while True:
-        start = offset
         while True:
             try:
-                for count in itertools.count(count):  # noqa: B007, B020
+                while True:
                     offset += sizes[data[offset : offset + 4]]
+                    offsets.append(offset - removed)
             except KeyError:
                 rest = data[offset : offset + 4]
             if not (header := _parse_header(rest, free_bytes)):
@@ -163,21 +173,22 @@ def _collect_frames(
             sizes[rest] = header.size
         if offset > len(data) or (len(rest) < 4 and rest.startswith(b"\xff")):
             raise truncated("MP3", "it ends inside a frame")
-        runs.append(data[start:offset])
         end = offset
         offset = skip_id3v2(source, offset + (128 if rest.startswith(b"TAG") else 0))
         if offset > end and _parse_header(data[offset : offset + 4], free_bytes):
+            runs.append(data[start:end])
+            start, removed = offset, removed + offset - end
             continue
         if _find_run(data, offset, end_before_tags(source), free_bytes) is not None:
             raise damaged("MP3", f"is damaged: the frames break off at byte {end:,}, then go on")
-        return b"".join(runs), count, max(sizes.values())
+        return b"".join([*runs, data[start:]]), offsets
 
 
-def _needs_earlier_frames(audio: bytes, header: _Mp3Header) -> bool:
+def _needs_earlier_frames(frame: bytes, format: _Mp3Format) -> bool:
     """A layer III frame may start its data in the frames before it. A file's first cannot."""
-    is_layer_3, at = audio[1] >> 1 & 3 == 1, 4 if audio[1] & 1 else 6
-    width = 9 if header.format.sample_rate >= 32000 else 8
-    return is_layer_3 and int.from_bytes(audio[at : at + 2], "big") >> 16 - width > 0
+    at = 4 if frame[1] & 1 else 6
+    width = 9 if format.sample_rate >= 32000 else 8
+    return format.layer == 3 and int.from_bytes(frame[at : at + 2], "big") >> 16 - width > 0
 
 
 def _xing_offset(format: _Mp3Format) -> int:
@@ -187,35 +198,27 @@ def _xing_offset(format: _Mp3Format) -> int:
     return 4 + (9 if format.is_mono else 17)
 
 
-def _read_lame_tag(audio: bytes, header: _Mp3Header, count: int) -> AudioMetaData | None:
-    """Only of the form that LAME and FFmpeg write. libsndfile interprets any other."""
-    at, (rate, samples, is_mono) = _xing_offset(header.format), header.format
-    tag = at + 120  # after all four of Xing's fields
-    is_usual = audio[1] & 7 == 3 and not any(audio[4:at]) and audio[at + 7] == 0x0F
-    if not is_usual or tag + 36 > header.size or not audio.startswith((b"LAME", b"Lav"), tag):
-        return None
-    delay, padding = divmod(int.from_bytes(audio[tag + 21 : tag + 24], "big"), 1 << 12)
-    frames = count * samples - delay - padding
-    if padding < _DECODER_DELAY or frames <= 0:
-        return None
-    return AudioMetaData(rate, frames, 1 if is_mono else 2, 0, "MP3")
-
-
-def _read_xing(audio: bytes, header: _Mp3Header) -> tuple[int, int] | None:
+def _read_xing(frame: bytes, format: _Mp3Format) -> tuple[int, int] | None:
     """The frames and bytes that a Xing or Info frame states, with 0 for one that it omits."""
-    at = _xing_offset(header.format)
-    if audio[at : at + 4] not in (b"Xing", b"Info") or at + 16 > header.size:
+    at = _xing_offset(format)
+    if not frame.startswith((b"Xing", b"Info"), at) or at + 16 > len(frame):
         return None
-    flags, first, second = (
-        int.from_bytes(audio[i : i + 4], "big") for i in (at + 4, at + 8, at + 12)
-    )
+    flags, first, second = struct.unpack_from(">III", frame, at + 4)
     return (first, second if flags & 2 else 0) if flags & 1 else (0, 0)
 
 
-def _read_vbri(audio: bytes, header: _Mp3Header) -> tuple[int, int] | None:
-    """The same from the frame that Fraunhofer's encoders write."""
-    at = _VBRI_OFFSET
-    if not audio.startswith(b"VBRI", at) or at + 18 > header.size:
+def _read_lame_tag(frame: bytes, format: _Mp3Format) -> tuple[int, int]:
+    """The samples that the encoder added before and after the audio. Its name starts the tag."""
+    at = _xing_offset(format) + 8
+    at += sum(size for bit, size in enumerate(_XING_FIELD_BYTES) if frame[at - 1] >> bit & 1)
+    if at + 24 > len(frame) or not frame[at]:
+        return 0, 0
+    return divmod(int.from_bytes(frame[at + 21 : at + 24], "big"), 1 << 12)
+
+
+def _read_vbri(frame: bytes) -> tuple[int, int] | None:
+    """What Xing states, from the frame that Fraunhofer's encoders write."""
+    if not frame.startswith(b"VBRI", _VBRI_OFFSET) or _VBRI_OFFSET + 18 > len(frame):
         return None
-    size, frames = struct.unpack_from(">II", audio, at + 10)
+    size, frames = struct.unpack_from(">II", frame, _VBRI_OFFSET + 10)
     return frames, size

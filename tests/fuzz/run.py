@@ -12,7 +12,7 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parents[1]
 KERNEL = TESTS.parent / "shardaudio/audio/kernel"
 SANITIZERS = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
-FLAGS = ["-O2", "-g", "-DFLAC_NO_HINTS", *SANITIZERS]
+FLAGS = ["-O2", "-g", "-DNO_UNROLLING", *SANITIZERS]
 LINK = ["-Wl,--wrap=flac_crc8,--wrap=flac_crc16_holds", "-lFLAC"]
 
 

@@ -1,21 +1,19 @@
 /* The kernels in AVX2: eight lanes a vector, and two vectors at once to hide their latency. */
 #include "finish.h"
 
-#ifdef FLAC_IS_X86
+#ifdef IS_X86
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2")))
 
 typedef __m256i vector;
 
-bool flac_avx2_runs_here(void) { return __builtin_cpu_supports("avx2"); }
-
-AVX2 FLAC_INLINE vector load(const void *p) { return _mm256_loadu_si256(p); }
-AVX2 FLAC_INLINE void store(void *p, vector v) { _mm256_storeu_si256(p, v); }
-AVX2 FLAC_INLINE vector all(int32_t value) { return _mm256_set1_epi32(value); }
-AVX2 FLAC_INLINE vector add(vector a, vector b) { return _mm256_add_epi32(a, b); }
-AVX2 FLAC_INLINE vector subtract(vector a, vector b) { return _mm256_sub_epi32(a, b); }
-AVX2 FLAC_INLINE vector load_halves(const void *low, const void *high) {
+AVX2 INLINE vector load(const void *p) { return _mm256_loadu_si256(p); }
+AVX2 INLINE void store(void *p, vector v) { _mm256_storeu_si256(p, v); }
+AVX2 INLINE vector all(int32_t value) { return _mm256_set1_epi32(value); }
+AVX2 INLINE vector add(vector a, vector b) { return _mm256_add_epi32(a, b); }
+AVX2 INLINE vector subtract(vector a, vector b) { return _mm256_sub_epi32(a, b); }
+AVX2 INLINE vector load_halves(const void *low, const void *high) {
     return _mm256_loadu2_m128i(high, low);
 }
 
@@ -37,18 +35,18 @@ typedef struct {
     vector used, overrun; /* the bits taken; whether the window lay beyond the 16 bytes */
 } window;
 
-AVX2 FLAC_INLINE vector shift_in(vector high, vector low, vector count, vector rest) {
+AVX2 INLINE vector shift_in(vector high, vector low, vector count, vector rest) {
     return _mm256_or_si256(_mm256_sllv_epi32(high, count), _mm256_srlv_epi32(low, rest));
 }
 
 /* `b` where `sign` is negative, and `a` elsewhere. */
-AVX2 FLAC_INLINE vector either(vector a, vector b, vector sign) {
+AVX2 INLINE vector either(vector a, vector b, vector sign) {
     return _mm256_castps_si256(_mm256_blendv_ps(_mm256_castsi256_ps(a), _mm256_castsi256_ps(b),
                                                 _mm256_castsi256_ps(sign)));
 }
 
 /* Transposes the 4 by 4 values in each half of four vectors. */
-AVX2 FLAC_INLINE void transpose_fours(vector *v) {
+AVX2 INLINE void transpose_fours(vector *v) {
     vector a = _mm256_unpacklo_epi32(v[0], v[1]), b = _mm256_unpacklo_epi32(v[2], v[3]);
     vector c = _mm256_unpackhi_epi32(v[0], v[1]), d = _mm256_unpackhi_epi32(v[2], v[3]);
     v[0] = _mm256_unpacklo_epi64(a, b);
@@ -57,7 +55,7 @@ AVX2 FLAC_INLINE void transpose_fours(vector *v) {
     v[3] = _mm256_unpackhi_epi64(c, d);
 }
 
-AVX2 FLAC_INLINE window open_window(const residual_lanes *l, rice_lanes *r, size_t first) {
+AVX2 INLINE window open_window(const residual_lanes *l, rice_lanes *r, size_t first) {
     const vector swap = _mm256_set_epi64x(0x0C0D0E0F08090A0B, 0x0405060700010203,
                                           0x0C0D0E0F08090A0B, 0x0405060700010203);
     const uint8_t *const *data = l->data + first;
@@ -78,7 +76,7 @@ AVX2 FLAC_INLINE window open_window(const residual_lanes *l, rice_lanes *r, size
                     _mm256_cmpgt_epi32(skip, all(63))};
 }
 
-AVX2 FLAC_INLINE vector take_code(window *w, const residual_lanes *l, const rice_lanes *r,
+AVX2 INLINE vector take_code(window *w, const residual_lanes *l, const rice_lanes *r,
                                   size_t first) {
     /* AVX2 cannot count leading zeros, but a float's exponent does. With no stop bit in sight the
      * exponent is zero, and the length comes out far beyond any window. */
@@ -97,7 +95,7 @@ AVX2 FLAC_INLINE vector take_code(window *w, const residual_lanes *l, const rice
 
 /* Returns a mask of the lanes whose codes did not fit or lie at the data's end. `before` gets
  * the positions from which to read those again. */
-AVX2 FLAC_INLINE uint32_t close_window(const window *w, residual_lanes *l, const rice_lanes *r,
+AVX2 INLINE uint32_t close_window(const window *w, residual_lanes *l, const rice_lanes *r,
                                        size_t first, int32_t *before) {
     vector live = load(r->live + first), position = load(l->position + first);
     vector failed = _mm256_or_si256(w->overrun, _mm256_cmpgt_epi32(w->used, all(64)));
@@ -117,7 +115,7 @@ static void redo_lanes(residual_lanes *l, rice_lanes *r, const int32_t *before, 
 }
 
 /* Reads as many whole windows as `count` rows hold, and returns the rows done. */
-AVX2 FLAC_INLINE uint32_t read_windows(residual_lanes *l, rice_lanes *r, uint32_t lanes, row *rows,
+AVX2 INLINE uint32_t read_windows(residual_lanes *l, rice_lanes *r, uint32_t lanes, row *rows,
                                        uint32_t count, int codes) {
     uint32_t done = 0;
     for (; done + (uint32_t)codes <= count; done += (uint32_t)codes) {
@@ -145,7 +143,7 @@ AVX2 FLAC_INLINE uint32_t read_windows(residual_lanes *l, rice_lanes *r, uint32_
 }
 
 /* The widest parameter decides how many codes are likely to fit a window. */
-AVX2 FLAC_INLINE void read_run(residual_lanes *l, rice_lanes *r, uint32_t lanes, row *rows,
+AVX2 INLINE void read_run(residual_lanes *l, rice_lanes *r, uint32_t lanes, row *rows,
                                uint32_t count) {
     uint32_t done = 0;
     int32_t widest = 0;
@@ -189,12 +187,12 @@ AVX2 static void read_rice(residual_lanes *l, uint32_t lanes, row *rows, uint32_
 
 /* ---- Prediction ---- */
 
-AVX2 FLAC_INLINE vector pair(vector low, vector high) {
+AVX2 INLINE vector pair(vector low, vector high) {
     return _mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xAA);
 }
 
 /* Two 16-bit samples share a lane, so that one multiply-add covers two taps. */
-AVX2 FLAC_INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t count,
+AVX2 INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t count,
                                  ptrdiff_t taps) {
     _Alignas(64) row coefficients[MAX_ORDER / 2], tile[MAX_ORDER + TILE_ROWS];
     row *pairs = tile + MAX_ORDER;
@@ -227,7 +225,7 @@ AVX2 FLAC_INLINE void predict_16(const predictor *p, size_t lanes, row *rows, si
     }
 }
 
-AVX2 FLAC_INLINE void predict_32(const predictor *p, size_t lanes, row *rows, size_t count,
+AVX2 INLINE void predict_32(const predictor *p, size_t lanes, row *rows, size_t count,
                                  ptrdiff_t taps) {
     for (row *end = rows + count; rows < end; rows++) {
         UNROLLED
@@ -244,11 +242,11 @@ AVX2 FLAC_INLINE void predict_32(const predictor *p, size_t lanes, row *rows, si
     }
 }
 
-AVX2 FLAC_INLINE vector load_odd_lanes(const int32_t *p) {
+AVX2 INLINE vector load_odd_lanes(const int32_t *p) {
     return _mm256_castps_si256(_mm256_movehdup_ps(_mm256_castsi256_ps(load(p))));
 }
 
-AVX2 FLAC_INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t count,
+AVX2 INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t count,
                                  ptrdiff_t taps) {
     for (row *end = rows + count; rows < end; rows++) {
         UNROLLED
@@ -270,7 +268,7 @@ AVX2 FLAC_INLINE void predict_64(const predictor *p, size_t lanes, row *rows, si
     }
 }
 
-AVX2 FLAC_INLINE void predict_taps(const predictor *p, size_t lanes, row *rows, size_t count,
+AVX2 INLINE void predict_taps(const predictor *p, size_t lanes, row *rows, size_t count,
                                    ptrdiff_t taps) {
     if (p->arithmetic == SAMPLES_16)
         predict_16(p, lanes, rows, count, taps);
@@ -281,7 +279,7 @@ AVX2 FLAC_INLINE void predict_taps(const predictor *p, size_t lanes, row *rows, 
 }
 
 /* Constant arguments give each case a loop of its own, fully unrolled. */
-AVX2 FLAC_INLINE void predict_lanes(const predictor *p, size_t lanes, row *rows, size_t count) {
+AVX2 INLINE void predict_lanes(const predictor *p, size_t lanes, row *rows, size_t count) {
     if (p->taps == 4)
         predict_taps(p, lanes, rows, count, 4);
     else if (p->taps == 8)
@@ -304,7 +302,7 @@ AVX2 static void predict(const predictor *p, uint32_t lanes, row *rows, uint32_t
 /* ---- Output and search ---- */
 
 /* A batch is too large for the cache. This is only a hint, so it may point past the output. */
-FLAC_INLINE void prefetch_next_tile(const int32_t *samples) {
+INLINE void prefetch_next_tile(const int32_t *samples) {
     __builtin_prefetch((const void *)((uintptr_t)samples + TILE_ROWS * sizeof *samples));
 }
 
@@ -354,6 +352,6 @@ AVX2 static const uint8_t *find_sync(const uint8_t *from, const uint8_t *to) {
     return flac_portable.find_sync(from, to);
 }
 
-const flac_kernels flac_avx2 = {"avx2", read_rice, predict, transpose, finish, find_sync};
+const flac_kernels flac_avx2 = {read_rice, predict, transpose, finish, find_sync};
 
 #endif

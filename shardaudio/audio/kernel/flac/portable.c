@@ -7,7 +7,7 @@
 
 /* Takes `codes` codes from one word, with no branch that depends on them. They are left folded and
  * short of 62 << k. If they did not fit, it returns false and leaves the position as it was. */
-FLAC_INLINE bool read_window(residual_lanes *r, uint32_t lane, row *rows, uint32_t codes) {
+INLINE bool read_window(residual_lanes *r, uint32_t lane, row *rows, uint32_t codes) {
     const uint32_t k = (uint32_t)r->parameter[lane], position = (uint32_t)r->position[lane];
     if (position / 8 + 8 > (uint32_t)r->size[lane])
         return false;
@@ -27,7 +27,7 @@ FLAC_INLINE bool read_window(residual_lanes *r, uint32_t lane, row *rows, uint32
 }
 
 /* Lanes take turns, so that the processor can overlap their work. Returns the rows done. */
-FLAC_INLINE uint32_t read_windows(residual_lanes *r, row *rows, uint32_t count, uint32_t codes) {
+INLINE uint32_t read_windows(residual_lanes *r, row *rows, uint32_t count, uint32_t codes) {
     uint32_t done = 0, bias[LANES];
     for (size_t lane = 0; lane < LANES; lane++)
         bias[lane] = 62u << r->parameter[lane];
@@ -67,12 +67,12 @@ static void read_rice(residual_lanes *r, uint32_t lanes, row *rows, uint32_t cou
 /* ---- Prediction ---- */
 
 /* `sum >> shift` for a `factor` of 2^(31 - shift). SSE2 cannot shift each lane differently. */
-FLAC_INLINE uint32_t shift_right(uint32_t sum, uint32_t factor) {
+INLINE uint32_t shift_right(uint32_t sum, uint32_t factor) {
     return (uint32_t)((uint64_t)(sum ^ 0x80000000) * factor >> 31) - factor;
 }
 
 /* Samples are also kept in 16 bits, which every vector unit multiplies fastest. */
-FLAC_INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t count,
+INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t count,
                             size_t taps) {
     int16_t coefficients[MAX_ORDER][LANES], samples[MAX_ORDER + TILE_ROWS][LANES];
     uint32_t factors[LANES];
@@ -96,7 +96,7 @@ FLAC_INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t 
     }
 }
 
-FLAC_INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t count,
+INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t count,
                             size_t taps) {
     for (row *end = rows + count; rows < end; rows++) {
         VECTORISED
@@ -110,7 +110,7 @@ FLAC_INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t 
     }
 }
 
-FLAC_INLINE void predict_taps(const predictor *p, size_t lanes, row *rows, size_t count,
+INLINE void predict_taps(const predictor *p, size_t lanes, row *rows, size_t count,
                               size_t taps) {
     if (p->arithmetic != SAMPLES_16)
         predict_64(p, lanes, rows, count, taps);
@@ -167,4 +167,4 @@ static const uint8_t *find_sync(const uint8_t *from, const uint8_t *to) {
     return NULL;
 }
 
-const flac_kernels flac_portable = {"portable", read_rice, predict, transpose, finish, find_sync};
+const flac_kernels flac_portable = {read_rice, predict, transpose, finish, find_sync};

@@ -20,7 +20,7 @@ uint8_t flac_crc8(const uint8_t *data, size_t size) {
 enum { UNIT = 16, BLOCK = 15 * UNIT };
 
 /* Multiplies `sum` by x^(8 BLOCK), and adds the block. A unit of zeros follows `sum`. */
-FLAC_INLINE void add_block(uint8_t *restrict sum, uint8_t *restrict parity, const uint8_t *block) {
+INLINE void add_block(uint8_t *restrict sum, uint8_t *restrict parity, const uint8_t *block) {
     uint8_t overflow[UNIT];
     memcpy(overflow, sum, UNIT);
     UNROLLED

@@ -228,15 +228,3 @@ void flac_decode(const flac_kernels *kernels, flac_job *jobs, size_t count, bool
         }
     }
 }
-
-size_t flac_list_kernels(const flac_kernels **found) {
-    size_t count = 0;
-#ifdef FLAC_IS_X86
-    if (flac_avx512_runs_here())
-        found[count++] = &flac_avx512;
-    if (flac_avx2_runs_here())
-        found[count++] = &flac_avx2;
-#endif
-    found[count++] = &flac_portable;
-    return count;
-}

@@ -1,26 +1,19 @@
-/* The kernels in AVX-512, where a row is one vector. It takes the extensions of Ice Lake and Zen 4,
- * which leaves out the earlier processors that slow their clock for it. */
+/* The kernels in AVX-512, where a row is one vector. It takes the extensions of Ice Lake. */
 #include "finish.h"
 
-#ifdef FLAC_IS_X86
+#ifdef IS_X86
 #include <immintrin.h>
 
 #define AVX512 __attribute__((target("avx512f,avx512bw,avx512cd,avx512vbmi2,avx512vnni")))
 
 typedef __m512i vector;
 
-bool flac_avx512_runs_here(void) {
-    return flac_avx2_runs_here() && __builtin_cpu_supports("avx512f") &&
-           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512cd") &&
-           __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512vnni");
-}
-
-AVX512 FLAC_INLINE vector load(const void *p) { return _mm512_loadu_si512(p); }
-AVX512 FLAC_INLINE void store(void *p, vector v) { _mm512_storeu_si512(p, v); }
-AVX512 FLAC_INLINE vector all(int32_t value) { return _mm512_set1_epi32(value); }
-AVX512 FLAC_INLINE vector add(vector a, vector b) { return _mm512_add_epi32(a, b); }
-AVX512 FLAC_INLINE vector subtract(vector a, vector b) { return _mm512_sub_epi32(a, b); }
-AVX512 FLAC_INLINE vector load_quarters(const void *a, const void *b, const void *c,
+AVX512 INLINE vector load(const void *p) { return _mm512_loadu_si512(p); }
+AVX512 INLINE void store(void *p, vector v) { _mm512_storeu_si512(p, v); }
+AVX512 INLINE vector all(int32_t value) { return _mm512_set1_epi32(value); }
+AVX512 INLINE vector add(vector a, vector b) { return _mm512_add_epi32(a, b); }
+AVX512 INLINE vector subtract(vector a, vector b) { return _mm512_sub_epi32(a, b); }
+AVX512 INLINE vector load_quarters(const void *a, const void *b, const void *c,
                                         const void *d) {
     vector v = _mm512_castsi128_si512(_mm_loadu_si128(a));
     v = _mm512_inserti32x4(v, _mm_loadu_si128(b), 1);
@@ -29,7 +22,7 @@ AVX512 FLAC_INLINE vector load_quarters(const void *a, const void *b, const void
 }
 
 /* Transposes the 4 by 4 values in each quarter of four vectors. */
-AVX512 FLAC_INLINE void transpose_fours(vector *v) {
+AVX512 INLINE void transpose_fours(vector *v) {
     vector a = _mm512_unpacklo_epi32(v[0], v[1]), b = _mm512_unpacklo_epi32(v[2], v[3]);
     vector c = _mm512_unpackhi_epi32(v[0], v[1]), d = _mm512_unpackhi_epi32(v[2], v[3]);
     v[0] = _mm512_unpacklo_epi64(a, b);
@@ -46,7 +39,7 @@ typedef struct {
 } window;
 
 /* From the byte that holds `position`, or from 16 bytes before the data's end. */
-AVX512 FLAC_INLINE window load_window(const residual_lanes *l, vector position, vector last_byte) {
+AVX512 INLINE window load_window(const residual_lanes *l, vector position, vector last_byte) {
     const vector swap = _mm512_set4_epi32(0x0C0D0E0F, 0x08090A0B, 0x04050607, 0x00010203);
     const vector bytes = _mm512_min_epu32(_mm512_srli_epi32(position, 3), last_byte);
     const uint8_t *const *data = l->data;
@@ -65,7 +58,7 @@ AVX512 FLAC_INLINE window load_window(const residual_lanes *l, vector position, 
 }
 
 /* By fewer than 32 bits. */
-AVX512 FLAC_INLINE void shift_out(window *w, vector count) {
+AVX512 INLINE void shift_out(window *w, vector count) {
     UNROLLED
     for (size_t i = 0; i < 3; i++)
         w->words[i] = _mm512_shldv_epi32(w->words[i], w->words[i + 1], count);
@@ -73,7 +66,7 @@ AVX512 FLAC_INLINE void shift_out(window *w, vector count) {
 }
 
 /* A code's length must be below 32, or else the window is spoilt. */
-AVX512 FLAC_INLINE vector take_code(window *w, vector k, vector *length) {
+AVX512 INLINE vector take_code(window *w, vector k, vector *length) {
     vector top = w->words[0], zeros = _mm512_lzcnt_epi32(top);
     vector code = _mm512_shldv_epi32(zeros, _mm512_sllv_epi32(add(top, top), zeros), k);
     vector half = _mm512_srli_epi32(code, 1);
@@ -83,7 +76,7 @@ AVX512 FLAC_INLINE vector take_code(window *w, vector k, vector *length) {
 
 /* Each window is loaded before the codes of the one before it are read, from where they end at the
  * earliest. A lane whose codes did not fit, or that ran far past that point, is read again. */
-AVX512 FLAC_INLINE void read_windows(residual_lanes *l, row *rows, size_t windows, size_t codes) {
+AVX512 INLINE void read_windows(residual_lanes *l, row *rows, size_t windows, size_t codes) {
     const __mmask16 live = (__mmask16)l->rice;
     const vector k = load(l->parameter), last_byte = subtract(load(l->size), all(16));
     const vector least = _mm512_mullo_epi32(add(k, all(1)), all((int32_t)codes));
@@ -128,13 +121,13 @@ AVX512 static void read_rice(residual_lanes *l, uint32_t lanes, row *rows, uint3
 
 /* ---- Prediction ---- */
 
-AVX512 FLAC_INLINE vector pair(vector low, vector high) {
+AVX512 INLINE vector pair(vector low, vector high) {
     return _mm512_mask_blend_epi16(0xAAAAAAAA, low, _mm512_slli_epi32(high, 16));
 }
 
 /* Only one multiply-add and one shift stand between a sample and the next. For that, the newest
  * sample has no partner, and the residual joins the sum, which keeps the low 16 bits exact. */
-AVX512 FLAC_INLINE void predict_16(const predictor *p, row *rows, size_t count, ptrdiff_t taps) {
+AVX512 INLINE void predict_16(const predictor *p, row *rows, size_t count, ptrdiff_t taps) {
     const vector shift = load(p->shift), first = pair(load(p->coefficients[0]), all(0));
     vector coefficients[16], pairs[16], newest = load(rows[-1]); /* Item j has taps j and j + 1. */
     UNROLLED
@@ -185,6 +178,6 @@ static const uint8_t *find_sync(const uint8_t *from, const uint8_t *to) {
     return flac_avx2.find_sync(from, to);
 }
 
-const flac_kernels flac_avx512 = {"avx512", read_rice, predict, transpose, finish, find_sync};
+const flac_kernels flac_avx512 = {read_rice, predict, transpose, finish, find_sync};
 
 #endif

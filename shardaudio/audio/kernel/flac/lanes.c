@@ -66,7 +66,7 @@ static void enter_partition(residuals *r, uint32_t lane, uint32_t at) {
 }
 
 /* `enter_partition` for the usual case, from one partition of Rice codes to another. */
-FLAC_INLINE bool go_on_with_rice(residuals *r, uint32_t lane, uint32_t at) {
+INLINE bool go_on_with_rice(residuals *r, uint32_t lane, uint32_t at) {
     residual_lanes *l = &r->lanes;
     if (!(l->rice >> lane & 1) || at >= (uint32_t)r->block_size[lane])
         return false;

@@ -7,7 +7,7 @@
 
 #include "flac.h"
 
-FLAC_INLINE void restore_stereo(int32_t *restrict a, int32_t *restrict b, size_t count,
+INLINE void restore_stereo(int32_t *restrict a, int32_t *restrict b, size_t count,
                                 stereo_mode stereo) {
     if (stereo == LEFT_SIDE) {
         for (size_t i = 0; i < count; i++)
@@ -26,7 +26,7 @@ FLAC_INLINE void restore_stereo(int32_t *restrict a, int32_t *restrict b, size_t
 
 /* Restores left and right, and converts to floats in place if asked. Returns false if a sample
  * does not fit the stream's bit depth. */
-FLAC_INLINE bool finish_channels(int32_t *const *channels, uint32_t count,
+INLINE bool finish_channels(int32_t *const *channels, uint32_t count,
                                  const flac_format *format, stereo_mode stereo, bool as_float) {
     const uint32_t half = 1u << (format->depth - 1);
     const float scale = 1.0f / (float)half;

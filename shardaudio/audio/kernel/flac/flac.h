@@ -7,39 +7,13 @@
 #ifndef SHARDAUDIO_FLAC_H
 #define SHARDAUDIO_FLAC_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#if defined(__x86_64__) && defined(__GNUC__)
-#define FLAC_IS_X86 1
-#endif
-
-#ifdef __GNUC__
-#define FLAC_INLINE static inline __attribute__((always_inline))
-#else
-#define FLAC_INLINE static inline
-#endif
-
-/* For loops of constant length. One that gcc has unrolled is no longer vectorised. Builds with
- * sanitizers define FLAC_NO_HINTS, as they take minutes to compile the unrolled loops. */
-#if defined(FLAC_NO_HINTS) || !defined(__GNUC__)
-#define UNROLLED
-#define VECTORISED
-#elif defined(__clang__)
-#define UNROLLED _Pragma("clang loop unroll(full)")
-#define VECTORISED _Pragma("clang loop unroll(disable)")
-#else
-#define UNROLLED _Pragma("GCC unroll 32")
-#define VECTORISED _Pragma("GCC unroll 1")
-#endif
+#include "../common.h"
 
 enum {
     LANES = 16,
     TILE_ROWS = 128, /* rows decoded at a time, so that they stay in the first-level cache */
     MAX_ORDER = 32,
     MAX_CHANNELS = 8,
-    MAX_KERNELS = 3,
 };
 
 /* _flac_native.py has a message for each of these, in this order. */
@@ -116,16 +90,7 @@ typedef struct {
 
 typedef int32_t row[LANES];
 
-FLAC_INLINE uint32_t lowest_lane(uint32_t mask) {
-#ifdef __GNUC__
-    return (uint32_t)__builtin_ctz(mask);
-#else
-    uint32_t lane = 0;
-    while (!(mask >> lane & 1))
-        lane++;
-    return lane;
-#endif
-}
+INLINE uint32_t lowest_lane(uint32_t mask) { return (uint32_t)__builtin_ctz(mask); }
 
 #define FOR_EACH_LANE(lane, mask)                                                                  \
     for (uint32_t rest = (mask), lane; rest && (lane = lowest_lane(rest), true); rest &= rest - 1)
@@ -149,7 +114,6 @@ typedef struct {
 
 /* What each instruction set provides. `lanes` is 8 or 16, and `count` at most TILE_ROWS. */
 typedef struct {
-    const char *name;
     /* Reads `count` codes from each lane in `r->rice`. The other columns may change. */
     void (*read_rice)(residual_lanes *r, uint32_t lanes, row *rows, uint32_t count);
     /* Turns residuals into samples. The `taps` rows before `rows` hold the earlier samples. */
@@ -163,14 +127,7 @@ typedef struct {
     const uint8_t *(*find_sync)(const uint8_t *from, const uint8_t *to);
 } flac_kernels;
 
-extern const flac_kernels flac_portable;
-#ifdef FLAC_IS_X86
-extern const flac_kernels flac_avx2, flac_avx512;
-bool flac_avx2_runs_here(void);
-bool flac_avx512_runs_here(void);
-#endif
-/* Those that run on this processor, fastest first. Returns their count. */
-size_t flac_list_kernels(const flac_kernels **found);
+extern const flac_kernels flac_portable, flac_avx2, flac_avx512;
 
 /* No job's result depends on another's. With `may_skip`, frames before the output's first are
  * passed over by their headers alone. Audio can imitate a header, so a job that then fails may yet

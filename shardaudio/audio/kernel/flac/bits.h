@@ -6,27 +6,12 @@
 
 enum { PEEK_BITS = 57 };
 
-FLAC_INLINE uint32_t leading_zeros(uint64_t nonzero) {
-#ifdef __GNUC__
-    return (uint32_t)__builtin_clzll(nonzero);
-#else
-    uint32_t count = 0;
-    while (!(nonzero << count >> 63))
-        count++;
-    return count;
-#endif
-}
+INLINE uint32_t leading_zeros(uint64_t nonzero) { return (uint32_t)__builtin_clzll(nonzero); }
 
-FLAC_INLINE bool is_past_end(const bit_reader *r) { return r->position > r->size * 8; }
-
-FLAC_INLINE uint64_t big_endian(const uint8_t *p) {
-    return (uint64_t)p[0] << 56 | (uint64_t)p[1] << 48 | (uint64_t)p[2] << 40 |
-           (uint64_t)p[3] << 32 | (uint64_t)p[4] << 24 | (uint64_t)p[5] << 16 |
-           (uint64_t)p[6] << 8 | p[7];
-}
+INLINE bool is_past_end(const bit_reader *r) { return r->position > r->size * 8; }
 
 /* At least the next PEEK_BITS bits, at the top of a word. */
-FLAC_INLINE uint64_t peek(const bit_reader *r) {
+INLINE uint64_t peek(const bit_reader *r) {
     uint32_t byte = r->position >> 3;
     uint64_t word = 0;
     if (byte + 8 <= r->size) {
@@ -38,22 +23,22 @@ FLAC_INLINE uint64_t peek(const bit_reader *r) {
     return word << (r->position & 7);
 }
 
-FLAC_INLINE uint32_t read_unsigned(bit_reader *r, uint32_t width) {
+INLINE uint32_t read_unsigned(bit_reader *r, uint32_t width) {
     uint64_t word = peek(r);
     r->position += width;
     return (uint32_t)(word >> 1 >> (63 - width));
 }
 
-FLAC_INLINE int64_t read_signed(bit_reader *r, uint32_t width) {
+INLINE int64_t read_signed(bit_reader *r, uint32_t width) {
     int64_t word = (int64_t)peek(r);
     r->position += width;
     return width ? word >> (64 - width) : 0;
 }
 
-FLAC_INLINE int32_t unfold(uint32_t code) { return (int32_t)((code >> 1) ^ (0 - (code & 1))); }
+INLINE int32_t unfold(uint32_t code) { return (int32_t)((code >> 1) ^ (0 - (code & 1))); }
 
 /* Counts zeros up to a one. If the data has no further one, the reader ends up past its end. */
-FLAC_INLINE uint32_t read_unary(bit_reader *r) {
+INLINE uint32_t read_unary(bit_reader *r) {
     uint32_t start = r->position;
     while (!is_past_end(r)) {
         uint64_t word = peek(r);
