@@ -6,7 +6,9 @@ import json
 import tarfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
+import av
 import numpy as np
 import soundfile
 import soxr
@@ -22,6 +24,46 @@ def encode(samples: np.ndarray, rate: int, format: str, subtype: str | None = No
     file = io.BytesIO()
     soundfile.write(file, samples, rate, subtype, format=format)
     return file.getvalue()
+
+
+class Form(NamedTuple):
+    """How a corpus is stored."""
+
+    extension: str
+    rate: int
+    kilobits: int = 0
+    """For MP3 and Opus, which FFmpeg encodes. libsndfile writes the rest, with its defaults."""
+    channels: int = 1
+
+    def encode(self, samples: np.ndarray) -> bytes:
+        if not self.kilobits:
+            return encode(samples, self.rate, self.extension.upper())
+        file, layout = io.BytesIO(), "mono" if self.channels == 1 else "stereo"
+        codec = {"mp3": "libmp3lame", "opus": "libopus"}[self.extension]
+        with av.open(file, "w", format=self.extension) as container:
+            stream = container.add_stream(codec, self.rate, layout=layout)
+            stream.bit_rate = 1000 * self.kilobits
+            interleaved = samples.astype(np.float32).reshape(1, -1)
+            frame = av.AudioFrame.from_ndarray(interleaved, "flt", layout)
+            frame.rate, frame.pts = self.rate, 0
+            container.mux([*stream.encode(frame), *stream.encode(None)])
+        return file.getvalue()
+
+
+def _widen(clip: np.ndarray, rate: int) -> np.ndarray:
+    """Speech at a higher rate. An empty top band would flatter the decoders, so it gets the
+    overtones of the rectified speech."""
+    if rate == RATE:
+        return clip
+    speech = soxr.resample(clip, RATE, rate)
+    rectified = np.abs(speech)
+    below = soxr.resample(soxr.resample(np.pad(rectified, (0, 9)), rate, RATE), RATE, rate)
+    return 0.8 * (speech + rectified - below[: len(speech)])
+
+
+def _two_talkers(near: np.ndarray, far: np.ndarray) -> np.ndarray:
+    """Each is nearer one of two microphones."""
+    return np.stack([near, np.resize(far, len(near))], axis=1) @ [[0.6, 0.4], [0.1, 0.3]]
 
 
 def write_tar(path: Path, members: Iterable[tuple[str, bytes]]) -> str:
@@ -68,6 +110,7 @@ class Corpus:
 class Corpora:
     def __init__(self, speech: list[Path], folder: Path) -> None:
         self._speech, self._folder = speech, folder
+        self._wideband: dict[Form, Corpus] = {}
 
     def _clips(self, count: int | None = None) -> Iterable[np.ndarray]:
         """All of the speech, or `count` clips from all over it."""
@@ -79,12 +122,11 @@ class Corpora:
         return Corpus(self._folder / "flac", "flac", [path.read_bytes() for path in self._speech])
 
     def stereo(self, depth: int) -> Corpus:
-        """Two talkers, each nearer one microphone, over a noise floor of -80 dB."""
+        """Two talkers over a noise floor of -80 dB."""
         rng, files = np.random.default_rng(0), []
         clips = [soxr.resample(clip, RATE, HIGH_RATE) for clip in self._clips(HIGH_RATE_CLIPS)]
         for near, far in zip(clips, clips[1:] + clips[:1], strict=True):
-            talkers = np.stack([near, np.resize(far, len(near))], axis=1)
-            samples = talkers @ [[0.6, 0.4], [0.1, 0.3]] + rng.normal(0, 1e-4, talkers.shape)
+            samples = _two_talkers(near, far) + rng.normal(0, 1e-4, (len(near), 2))
             files.append(encode(samples, HIGH_RATE, "FLAC", f"PCM_{depth}"))
         return Corpus(self._folder / f"stereo-{depth}", "flac", files)
 
@@ -93,10 +135,14 @@ class Corpora:
         speech = np.resize(np.concatenate(list(self._clips())), (SECONDS_OF_WAV, RATE))
         return Corpus(self._folder / "wav", "wav", [encode(s, RATE, "WAV") for s in speech])
 
-    @functools.cached_property
-    def mp3(self) -> Corpus:
-        clips = (soxr.resample(clip, RATE, HIGH_RATE) for clip in self._clips(2 * HIGH_RATE_CLIPS))
-        return Corpus(self._folder / "mp3", "mp3", [encode(c, HIGH_RATE, "MP3") for c in clips])
+    def wideband(self, form: Form) -> Corpus:
+        if form not in self._wideband:
+            clips = [_widen(clip, form.rate) for clip in self._clips(2 * HIGH_RATE_CLIPS)]
+            if form.channels == 2:
+                clips = list(map(_two_talkers, clips, clips[1:] + clips[:1]))
+            folder = self._folder / "-".join(map(str, form))
+            self._wideband[form] = Corpus(folder, form.extension, list(map(form.encode, clips)))
+        return self._wideband[form]
 
     @functools.cached_property
     def one_buffer(self) -> Corpus:

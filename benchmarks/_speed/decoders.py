@@ -15,8 +15,6 @@ from torchcodec.decoders import AudioDecoder
 
 import shardaudio as sa
 
-from .corpora import HIGH_RATE, RATE
-
 Source = str | bytes
 Decoder = Callable[[Source], np.ndarray]
 
@@ -66,8 +64,17 @@ def with_pyav(source: Source) -> np.ndarray:
     return _frames(samples, channels)
 
 
-def resampled(source: Source) -> np.ndarray:
-    return soxr.resample(with_soundfile(source), HIGH_RATE, RATE, "HQ")
+def as_mono_at(rate: int) -> Decoder:
+    """soundfile, and then soxr. Adding two columns is many times faster than their `mean`."""
+
+    def decode(source: Source) -> np.ndarray:
+        samples, own_rate = soundfile.read(_file(source), dtype="float32")
+        if samples.ndim == 2:
+            samples = samples[:, 0] + samples[:, 1]
+            samples *= 0.5
+        return samples if own_rate == rate else soxr.resample(samples, own_rate, rate, "HQ")
+
+    return decode
 
 
 PEERS: dict[str, Decoder] = {

@@ -11,7 +11,7 @@ import shardaudio as sa
 from shardaudio.audio._backend import available_backends, backend
 
 from . import checks, decoders, pipelines
-from .corpora import RATE, SHARDS, SHUFFLE_BUFFER, Corpora, Corpus
+from .corpora import RATE, SHARDS, SHUFFLE_BUFFER, Corpora, Corpus, Form
 from .floors import floor
 from .measure import Contender, Work
 from .pipelines import BATCH_SIZE, CROP_SECONDS
@@ -19,7 +19,6 @@ from .pipelines import BATCH_SIZE, CROP_SECONDS
 OURS, FLOOR, FASTEST = "shardaudio", "floor", "the fastest peer"
 WITH_SOUNDFILE, WITH_MINIAUDIO = "webdataset with soundfile", "webdataset with miniaudio"
 TWO_THREADS, TWO_PROCESSES = f"{OURS}, `threads=2`", f"{OURS}, two processes"
-BARE_MP3 = "soundfile and soxr alone"
 LONG_PASS = 8  # repeats of the corpus, so that starting workers is a small part
 
 
@@ -84,21 +83,21 @@ def _peer_pipelines(corpus: Corpus, repeats: int) -> dict[str, torch.utils.data.
     }
 
 
-def _in_process(title: str, corpus: Corpus, repeats: int) -> Row:
+def _in_process(title: str, corpus: Corpus, repeats: int, target: float) -> Row:
     check, dataset = checks.of_batches(corpus, repeats), pipelines.ours(corpus.shards * repeats)
     contenders = _on_each_path(dataset.__iter__, check)[: None if corpus.extension == "flac" else 1]
     for name, peer in _peer_pipelines(corpus, repeats).items():
         contenders.append(Contender(name, peer.__iter__, check))
     contenders.append(_batch_floor(corpus, corpus.seconds, repeats))
-    return Row(title, sum(corpus.seconds) * repeats, contenders, {WITH_SOUNDFILE: 5})
+    return Row(title, sum(corpus.seconds) * repeats, contenders, {WITH_SOUNDFILE: target})
 
 
 def batches(corpora: Corpora) -> Row:
-    return _in_process("FLAC shards to padded batches", corpora.flac, 1)
+    return _in_process("FLAC shards to padded batches", corpora.flac, 1, 5)
 
 
 def wav(corpora: Corpora) -> Row:
-    return _in_process("1 s WAV clips with JSON to batches", corpora.wav, 1)
+    return _in_process("1 s WAV clips with JSON to batches", corpora.wav, 1, 7)
 
 
 def workers(corpora: Corpora) -> Row:
@@ -113,18 +112,15 @@ def workers(corpora: Corpora) -> Row:
     return Row(title, seconds, contenders, {WITH_SOUNDFILE: 3}, most_rounds=3)
 
 
-def mp3(corpora: Corpora) -> Row:
-    corpus = corpora.mp3
-    check = checks.of_batches(corpus, 1, checks.is_close, decoders.resampled)
-    peer = pipelines.with_webdataset(corpus.shards, "mp3", decoders.resampled)
-    contenders = [
-        Contender(OURS, pipelines.ours(corpus.shards, sample_rate=RATE).__iter__, check),
-        Contender(WITH_SOUNDFILE, peer.__iter__, check),
-        Contender(BARE_MP3, lambda: map(decoders.resampled, corpus.files), None),
-        _batch_floor(corpus, corpus.seconds, 1),
-    ]
-    title = "48 kHz MP3 to 16 kHz batches"
-    return Row(title, sum(corpus.seconds), contenders, {WITH_SOUNDFILE: 1.1})
+def converted(title: str, form: Form, rate: int, target: float, corpora: Corpora) -> Row:
+    """Batches at `rate`, from a corpus that is stored in another form."""
+    corpus, decode = corpora.wideband(form), decoders.as_mono_at(rate)
+    check = checks.of_batches(corpus, 1, checks.is_close, decode)
+    contenders = _on_each_path(pipelines.ours(corpus.shards, sample_rate=rate).__iter__, check)
+    peer = pipelines.with_webdataset(corpus.shards, form.extension, decode)
+    contenders.append(Contender(WITH_SOUNDFILE, peer.__iter__, check))
+    contenders.append(_batch_floor(corpus, [each * rate / RATE for each in corpus.seconds], 1))
+    return Row(title, sum(corpus.seconds), contenders, {WITH_SOUNDFILE: target}, most_rounds=7)
 
 
 def undecoded(corpora: Corpora) -> Row:
@@ -173,6 +169,17 @@ def shuffle(corpora: Corpora) -> Row:
     return Row("A shuffle buffer of 1,000 FLAC clips", sum(corpus.seconds), contenders)
 
 
+_CONVERTED = {
+    "mp3-48": ("48 kHz MP3 at 64 kbit/s to 16 kHz", Form("mp3", 48000, 64), RATE, 4),
+    "mp3-24": ("24 kHz MP3 at 48 kbit/s to 16 kHz", Form("mp3", 24000, 48), RATE, 4),
+    "mp3-24-kept": ("24 kHz MP3 at 48 kbit/s as it is", Form("mp3", 24000, 48), 24000, 4),
+    "mp3-44": ("44.1 kHz stereo MP3 at 128 kbit/s to 16 kHz", Form("mp3", 44100, 128, 2), RATE, 4),
+    "flac-48": ("48 kHz FLAC to 16 kHz", Form("flac", 48000), RATE, 8),
+    "wav-22": ("22.05 kHz WAV to 16 kHz", Form("wav", 22050), RATE, 4),
+    "opus-48": ("48 kHz Opus at 32 kbit/s to 16 kHz", Form("opus", 48000, 32), RATE, 1.5),
+    "opus-16": ("16 kHz Opus at 24 kbit/s", Form("opus", RATE, 24), RATE, 1),
+    "vorbis-16": ("16 kHz Vorbis", Form("ogg", RATE), RATE, 1),
+}
 ROWS: dict[str, Callable[[Corpora], Row]] = {
     "load": load,
     "load-bytes": load_bytes,
@@ -181,7 +188,7 @@ ROWS: dict[str, Callable[[Corpora], Row]] = {
     "batches": batches,
     "workers": workers,
     "wav": wav,
-    "mp3": mp3,
+    **{name: functools.partial(converted, *row) for name, row in _CONVERTED.items()},
     "undecoded": undecoded,
     "crops": crops,
     "threads": threads,

@@ -24,6 +24,7 @@ with contextlib.suppress(ImportError):  # absent from installations without a co
 _FILTER_LENGTH = 192  # Beyond this, the filter's weights are under 1e-7 of the largest.
 _LEAST_BLOCK = 1024
 _LARGEST_BLOCK = 1 << 15  # in frames of the higher rate
+_LARGEST_RATIO = 12  # Measuring a plan costs its square.
 _ROUNDING = 2e-6
 
 
@@ -86,7 +87,7 @@ def _plan(from_rate: int, to_rate: int) -> _ResamplingPlan | None:
     shorter, longer = sorted((period_in, period_out))
     overlap = math.ceil(_FILTER_LENGTH / shorter)
     periods = 2 ** math.ceil(math.log2(max(4 * overlap, _LEAST_BLOCK / shorter)))
-    if periods * longer > _LARGEST_BLOCK:
+    if periods * longer > _LARGEST_BLOCK or longer > _LARGEST_RATIO * shorter:
         return None
     block = periods * period_in, periods * period_out
     hop = (periods - overlap) * period_in, (periods - overlap) * period_out
