@@ -19,6 +19,12 @@ def decode_flac(
     [channels, count]; None only checks them. With `may_skip`, earlier frames are not checked.
     """
 
+def walk_mp3(data: bytes, offset: int, sizes: array[int], removed: int, /) -> bytes:
+    """Where some frames end, less `removed`, in 64 bits each: those like the one at `offset`.
+
+    `sizes` has a frame's size for each value of its header's third byte, in 16 bits, or 0 to stop.
+    """
+
 def decode_mp3(
     instruction_set: str,
     data: bytes,

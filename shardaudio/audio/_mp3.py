@@ -21,6 +21,11 @@ from ._sndfile import SndfileClip
 from ._source import MemorySource
 from ._tags import end_before_tags, skip_id3v2
 
+try:
+    from ._kernel import walk_mp3
+except ImportError:  # It is absent from installations without a compiler.
+    walk_mp3 = None  # type: ignore[assignment]
+
 _KILOBITS = {  # by (is MPEG-1, layer)
     (True, 1): (0, 32, 64, 96, 128, 160, 192, 224, 256, 288, 320, 352, 384, 416, 448),
     (True, 2): (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
@@ -66,6 +71,14 @@ def _parse_header(head: bytes, free_bytes: int) -> _Mp3Header | None:
     slots = samples * _KILOBITS[version == 3, layer][bit_rate_code] * 125 // slot // rate
     size = (slots * slot or free_bytes) + padding * slot
     return _Mp3Header(size, _Mp3Format(rate, samples, head[3] >> 6 == 3, layer))
+
+
+@functools.lru_cache(maxsize=64)
+def _frame_sizes(start: bytes, format: _Mp3Format, free_bytes: int) -> array[int]:
+    """For each third byte of a header that has this `start`. It is 0 for another format."""
+    mode = 0xC0 if format.is_mono else 0
+    headers = (_parse_header(start + bytes([third, mode]), free_bytes) for third in range(256))
+    return array("H", [each.size if each and each.format == format else 0 for each in headers])
 
 
 def _measure_free_frames(data: bytes, start: int) -> int:
@@ -157,20 +170,16 @@ def _collect_frames(
     source = MemorySource(data)
     runs, start, removed = [], 0, 0
     offsets = array("q", [offset])
-    sizes: dict[bytes, int] = {}  # A file has few different headers.
     while True:
-        while True:
-            try:
-                while True:
-                    offset += sizes[data[offset : offset + 4]]
-                    offsets.append(offset - removed)
-            except KeyError:
-                rest = data[offset : offset + 4]
-            if not (header := _parse_header(rest, free_bytes)):
-                break
+        while header := _parse_header(rest := data[offset : offset + 4], free_bytes):
             if header.format != format:
                 raise damaged("MP3", f"is damaged or changes its format at byte {offset:,}")
-            sizes[rest] = header.size
+            if walk_mp3 is None:
+                offsets.append(offsets[-1] + header.size)
+            else:
+                sizes = _frame_sizes(rest[:2], format, free_bytes)
+                offsets.frombytes(walk_mp3(data, offset, sizes, removed))
+            offset = offsets[-1] + removed
         if offset > len(data) or (len(rest) < 4 and rest.startswith(b"\xff")):
             raise truncated("MP3", "it ends inside a frame")
         end = offset

@@ -149,6 +149,27 @@ static PyObject *decode_flac(PyObject *module, PyObject *args) {
 
 /* ---- MP3 ---- */
 
+static PyObject *walk_mp3(PyObject *module, PyObject *args) {
+    enum { MOST_FRAMES = 2048 };
+    Py_buffer data, table;
+    Py_ssize_t offset, removed;
+    PyObject *result = NULL;
+    mp3_frame_sizes sizes;
+    (void)module;
+    if (!PyArg_ParseTuple(args, "y*ny*n", &data, &offset, &table, &removed))
+        return NULL;
+    if (require(table.len == sizeof sizes && removed >= 0 && removed <= offset, "bad arguments")) {
+        int64_t ends[MOST_FRAMES];
+        memcpy(&sizes, table.buf, sizeof sizes);
+        size_t count =
+            mp3_walk(data.buf, (size_t)data.len, (size_t)offset, &sizes, removed, ends, MOST_FRAMES);
+        result = PyBytes_FromStringAndSize((const char *)ends, (Py_ssize_t)(count * sizeof *ends));
+    }
+    PyBuffer_Release(&table);
+    PyBuffer_Release(&data);
+    return result;
+}
+
 static PyObject *decode_mp3(PyObject *module, PyObject *args) {
     instruction_set set;
     Py_buffer data, offsets;
@@ -267,6 +288,7 @@ static PyObject *convert_pcm16(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"decode_flac", decode_flac, METH_VARARGS, NULL},
+    {"walk_mp3", walk_mp3, METH_VARARGS, NULL},
     {"decode_mp3", decode_mp3, METH_VARARGS, NULL},
     {"plan_resampling", plan_resampling, METH_VARARGS, NULL},
     {"resample", resample_channels, METH_VARARGS, NULL},

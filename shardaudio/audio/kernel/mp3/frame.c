@@ -3,6 +3,20 @@
 
 enum { JOINT_STEREO = 1, SINGLE_CHANNEL = 3, MAX_SIDE_INFO_BYTES = 32 };
 
+size_t mp3_walk(const uint8_t *data, size_t size, size_t offset, const mp3_frame_sizes *sizes,
+                int64_t removed, int64_t *ends, size_t most) {
+    size_t count = 0;
+    for (const size_t first = offset; count < most && offset < size && size - offset >= 4;) {
+        const uint8_t *head = data + offset;
+        if (head[0] != 0xFF || head[1] != data[first + 1] || !sizes->sizes[head[2]] ||
+            (head[3] >> 6 == SINGLE_CHANNEL) != (data[first + 3] >> 6 == SINGLE_CHANNEL))
+            break;
+        offset += sizes->sizes[head[2]];
+        ends[count++] = (int64_t)offset - removed;
+    }
+    return count;
+}
+
 mp3_status mp3_read_header(const uint8_t *data, size_t size, mp3_frame *frame) {
     if (size < 4 || size > MAX_FRAME_BYTES || data[0] != 0xFF || (data[1] & 0xE6) != 0xE2)
         return MP3_BAD_HEADER;

@@ -84,6 +84,16 @@ typedef struct {
 
 extern synthesis_tables mp3_synthesis;
 
+/* A stream's frames, by the third byte of their header: their size, or 0 if they are not its own. */
+typedef struct {
+    uint16_t sizes[256];
+} mp3_frame_sizes;
+
+/* Follows the frames from `offset` on, as long as their headers agree with the one there. Stores
+ * where each ends, less `removed`, and returns their count: at most `most`. */
+size_t mp3_walk(const uint8_t *data, size_t size, size_t offset, const mp3_frame_sizes *sizes,
+                int64_t removed, int64_t *ends, size_t most);
+
 void mp3_prepare(void);
 /* The samples do not depend on `first` and `count`: a crop equals a slice. */
 mp3_status mp3_decode(const mp3_kernels *kernels, mp3_job *job);

@@ -70,7 +70,7 @@ static void transform_short(const vector *x, vector is_short, float *carry, vect
     }
     UNROLLED
     for (int slot = 0; slot < SLOTS; slot++) {
-        out[slot] = slot < 12 ? shift_lanes(sums[12 + slot] * is_short, &carry[slot]) : splat(0);
+        out[slot] = slot < 12 ? shift_lanes(sums[12 + slot] * is_short, &carry[slot]) : (vector){0};
         if (slot >= 6)
             out[slot] += sums[slot - 6] * is_short;
     }
@@ -94,7 +94,7 @@ static void transform_subbands(channel_lanes *c, uint32_t first, uint32_t end, b
     for (block_type type = 0; type < 4; type++)
         is_type[type] = lanes_of_type(c, type, first < MIXED_SUBBANDS);
     for (int i = 0; i < 2 * SLOTS; i++) {
-        window[i] = splat(0);
+        window[i] = (vector){0};
         for (block_type type = 0; type < 4; type++)
             window[i] += is_type[type] * mp3_synthesis.long_windows[type][i];
     }

@@ -7,6 +7,7 @@
 
 typedef float vector __attribute__((vector_size(4 * WIDTH)));
 typedef float unaligned_vector __attribute__((vector_size(4 * WIDTH), aligned(4)));
+typedef int32_t integers __attribute__((vector_size(4 * WIDTH)));
 
 /* Calls a macro for each group of four lanes, with the number of its first lane. */
 #if WIDTH == 4
@@ -21,8 +22,7 @@ typedef float unaligned_vector __attribute__((vector_size(4 * WIDTH), aligned(4)
 #ifdef __clang__
 #define SHUFFLE(a, b, pattern) __builtin_shufflevector(a, b, EACH_QUAD(pattern))
 #else
-typedef int32_t lane_numbers __attribute__((vector_size(4 * WIDTH)));
-#define SHUFFLE(a, b, pattern) __builtin_shuffle(a, b, (lane_numbers){EACH_QUAD(pattern)})
+#define SHUFFLE(a, b, pattern) __builtin_shuffle(a, b, (integers){EACH_QUAD(pattern)})
 #endif
 
 #define LOW_SINGLES(q) q, WIDTH + q, q + 1, WIDTH + q + 1
@@ -33,17 +33,15 @@ typedef int32_t lane_numbers __attribute__((vector_size(4 * WIDTH)));
 #define LOW_QUADS(q) FOUR_FROM(q / 4 % 2 * WIDTH + q / 8 * 4)
 #define HIGH_QUADS(q) FOUR_FROM(q / 4 % 2 * WIDTH + q / 8 * 4 + WIDTH / 2)
 #define ROTATED(q) (q + WIDTH - 1) % WIDTH, q, q + 1, q + 2
-#define FIRST_OF_OTHER(q) (q ? q : WIDTH), q + 1, q + 2, q + 3
-
-INLINE vector splat(float value) { return value - (vector){0}; }
 
 INLINE vector load_vector(const float *from) { return *(const unaligned_vector *)from; }
 
 /* Moves each value up a lane. `carry` goes into the first lane, and then takes the last value. */
 INLINE vector shift_lanes(vector v, float *carry) {
-    vector rotated = SHUFFLE(v, v, ROTATED), first = splat(*carry);
-    *carry = rotated[0];
-    return SHUFFLE(rotated, first, FIRST_OF_OTHER);
+    const integers others = ~(integers){-1}, rotated = (integers)SHUFFLE(v, v, ROTATED);
+    const vector shifted = (vector)((rotated & others) | (integers)(vector){*carry});
+    memcpy(carry, &rotated, sizeof *carry);
+    return shifted;
 }
 
 /* Transposes four vectors within each group of four lanes. */
