@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .._importing import importing
 from ..errors import AudioError
-from ._clip import Clip, DecodedClip
+from ._clip import Clip, DecodedClip, check_format
 from ._ogg_pages import VORBIS_POSITIONS, read_pages
 from ._render import Rendering
 
@@ -147,6 +147,12 @@ def _is_exact(values: NDArray[Any], bits: int) -> bool:
         return False
     scaled = values * (1 << bits - 1)
     return np.array_equal(scaled, np.rint(scaled))
+
+
+def float_wav(frames: NDArray[np.float32], rate: int) -> bytes:
+    """These [frames, channels] exactly, whatever their level."""
+    check_format(rate, frames.shape[1])
+    return _wav(frames, rate, 32)
 
 
 def _wav(frames: NDArray[Any], rate: int, bits: int) -> bytes:

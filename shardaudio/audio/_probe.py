@@ -9,7 +9,7 @@ from .._importing import importing
 from ..errors import AudioError
 from ._clip import Clip, check_format, truncated
 from ._flac import FlacClip
-from ._source import Source, Tail
+from ._source import MemorySource, Source, Tail
 from ._tags import skip_id3v2
 from ._wav import WAV_MAGICS, open_wav
 
@@ -27,6 +27,24 @@ _OTHER_STARTS = re.compile(
     rb"ID3|\xff[\xfb\xfa\xf3\xf2\xe3]|\#!AMR|wvpk|\x1aE\xdf\xa3|....ftyp(M4[AB]|mp4|iso|3g|dash)",
     re.DOTALL,
 )
+_STARTS = {
+    "flac": rb"fLaC",
+    "wav": rb"(?:RIF[FX]|RF64|BW64)....WAVE",
+    "opus": rb"OggS.{24}OpusHead",
+    "ogg": rb"OggS\x00",
+    "mp3": rb"\xff[\xfb\xfa\xf3\xf2\xe3\xe2]",
+    "aac": rb"\xff[\xf0\xf1\xf8\xf9]",
+    "m4a": rb"....ftyp(?:M4[AB]|mp4|iso|3g|dash)",
+    "mka": rb"\x1aE\xdf\xa3",
+    "aiff": rb"FORM....AIF",
+    "sph": rb"NIST_1A",
+    "au": rb"\.snd",
+    "caf": rb"caff",
+    "w64": rb"riff\x2e\x91",
+    "amr": rb"\#!AMR",
+    "wv": rb"wvpk",
+}
+_FORMAT = re.compile(b"|".join(b"(?P<%b>%b)" % (n.encode(), s) for n, s in _STARTS.items()), re.S)
 
 
 def has_audio_extension(name: str) -> bool:
@@ -59,6 +77,17 @@ def looks_like_audio(data: bytes) -> bool:
     if data.startswith(b"RIFF"):
         return data[8:12] == b"WAVE"
     return data.startswith(_MAGICS) or bool(_OTHER_STARTS.match(data))
+
+
+def extension_of(data: bytes, name: str) -> str | None:
+    """The usual extension of audio that has no name to trust: by its content, or else by `name`."""
+    is_tagged = data.startswith(b"ID3")
+    found = _FORMAT.match(data, skip_id3v2(MemorySource(data), 0) if is_tagged else 0)
+    if found and not (found.lastgroup in ("m4a", "mka") and has_video_extension(name)):
+        return found.lastgroup
+    if has_audio_extension(name):
+        return name.rpartition(".")[2].lower()
+    return "mp3" if is_tagged else None
 
 
 def open_clip(source: Source, hint: str | None = None) -> Clip:

@@ -11,6 +11,7 @@ from typing import Any
 from .._problems import UsageError
 from .._processes import usable_cores
 from ..errors import ShardAudioError
+from ..formats._keys import ColumnChoice, Naming
 from ..storage._access import Options
 from ..storage._open import local_path
 from ..storage._urls import INDEX_SUFFIX, expand_urls
@@ -48,6 +49,13 @@ def add_keys(parser: argparse.ArgumentParser) -> None:
         default="first-dot",
         help="the dot of a file's name that ends its key (default: first-dot)",
     )
+    parser.add_argument(
+        "--key-column", metavar="NAME", help="in Parquet and Arrow, the column that holds the keys"
+    )
+
+
+def naming_of(args: argparse.Namespace) -> Naming:
+    return Naming(args.keys, choice=ColumnChoice(args.key_column))
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,7 @@ from ..index._reading import read_shard
 from ..storage._access import Options
 from ..storage._open import open_url
 from ..storage._redact import redact
-from ._arguments import add_common, add_keys, add_urls, cores, positive, shard_urls
+from ._arguments import add_common, add_keys, add_urls, cores, naming_of, positive, shard_urls
 from ._listing import seconds_of
 from ._report import Report, counted
 
@@ -96,7 +96,7 @@ def _decode(sample: Sample, rendering: Rendering) -> float:
 def _load(urls: list[str], args: argparse.Namespace) -> _WorkerTotals:
     rendering = Rendering(args.sample_rate, args.mono)
     count, size, audio, reading, decoding = 0, 0, 0.0, 0.0, 0.0
-    with contextlib.closing(_samples(urls, args.storage_options, Naming(args.keys))) as samples:
+    with contextlib.closing(_samples(urls, args.storage_options, naming_of(args))) as samples:
         # The clock starts after imports and the first connection.
         _decode(next(samples), rendering)
         while reading + decoding < args.seconds:

@@ -15,7 +15,7 @@ from ..index._members import read_members
 from ..storage._local import local_path, replacing
 from ..storage._put import writing
 from ..storage._redact import redact
-from ._arguments import add_common, add_keys, add_urls, shard_urls
+from ._arguments import add_common, add_keys, add_urls, naming_of, shard_urls
 from ._report import Report, counted, size_text
 
 
@@ -93,7 +93,13 @@ def run(args: argparse.Namespace, report: Report) -> None:
         unmatched.difference_update(matched)
         return bool(matched)
 
-    naming = Naming(args.keys, is_wanted if patterns else None, keep_keyless=True, skip_meta=None)
+    naming = Naming(
+        args.keys,
+        is_wanted if patterns else None,
+        keep_keyless=True,
+        skip_meta=None,
+        choice=naming_of(args).choice,
+    )
     report.progress.start("Extracting", len(urls), "shard")
     for url in urls:
         try:

@@ -16,7 +16,7 @@ from ..index._store import IndexStore, default_folder
 from ..storage._access import Options
 from ..storage._address import Address
 from ..storage._redact import redact
-from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
+from ._arguments import add_common, add_keys, add_urls, add_workers, cores, naming_of, shard_urls
 from ._ranks import add_ranks, rank_of
 from ._report import Report, counted
 from ._workers import each_shard
@@ -55,7 +55,13 @@ def _index(
 def run(args: argparse.Namespace, report: Report) -> None:
     rank, urls = rank_of(args), shard_urls(args.urls, args.storage_options)
     folder = os.path.abspath(args.index_dir or default_folder())
-    store = IndexStore(folder, args.keys, writes_beside=not args.index_dir, checksums=True)
+    store = IndexStore(
+        folder,
+        args.keys,
+        writes_beside=not args.index_dir,
+        checksums=True,
+        choice=naming_of(args).choice,
+    )
     job = functools.partial(
         _index, options=args.storage_options, store=store, afresh=args.overwrite
     )

@@ -16,6 +16,7 @@ from ..formats._detect import open_archive
 from ..formats._extent import open_member
 from ..formats._keys import MemberName, Naming
 from ..index._beside import Beside, examine_beside
+from ..index._format import rule_of
 from ..index._members import address_of, group, naming_errors
 from ..index._outdated import is_outdated
 from ..storage._access import Options
@@ -74,7 +75,9 @@ def _from_index(address: Address, naming: Naming) -> Listing | None:
         return None
     index = beside.index
     try:
-        if index.origin.keys != naming.keys or is_outdated(index, address.open(), not address.path):
+        if index.origin.keys != rule_of(naming) or is_outdated(
+            index, address.open(), not address.path
+        ):
             return None
         samples = [
             (key, [Field(member.field, member.extent.size, member.audio) for member in members])
@@ -89,7 +92,7 @@ def _from_index(address: Address, naming: Naming) -> Listing | None:
 def _from_headers(
     url: str, options: Options, naming: Naming, problems: list[Problem]
 ) -> Iterator[tuple[MemberName, Field]]:
-    with open_url(url, options) as stream, open_archive(stream) as archive:
+    with open_url(url, options) as stream, open_archive(stream, redact(url)) as archive:
         can_jump = stream.seekable() and archive.can_seek
         address = address_of(url, options) if can_jump else None
         ranges = address.open() if address else None

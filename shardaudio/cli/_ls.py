@@ -7,9 +7,8 @@ import dataclasses
 import functools
 from typing import Any
 
-from ..formats._keys import Naming
 from ..storage._redact import redact
-from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
+from ._arguments import add_common, add_keys, add_urls, add_workers, cores, naming_of, shard_urls
 from ._listing import Field, clips_among, list_shard, seconds_of
 from ._report import Report
 from ._workers import each_shard
@@ -25,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, report: Report) -> None:
     urls = shard_urls(args.urls, args.storage_options)
-    job = functools.partial(list_shard, options=args.storage_options, naming=Naming(args.keys))
+    job = functools.partial(list_shard, options=args.storage_options, naming=naming_of(args))
     report.start_list("samples")
     for url, listing in each_shard(job, urls, args.workers or cores(), report.progress, "Listing"):
         shard = redact(url)

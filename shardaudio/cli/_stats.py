@@ -17,7 +17,7 @@ from .._problems import Problem
 from ..formats._keys import Naming
 from ..storage._access import Options
 from ..storage._redact import redact
-from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
+from ._arguments import add_common, add_keys, add_urls, add_workers, cores, naming_of, shard_urls
 from ._listing import clips_among, list_shard, seconds_of
 from ._report import Report, size_text
 from ._workers import each_shard
@@ -57,7 +57,7 @@ def _summarise(url: str, options: Options, naming: Naming) -> _Summary:
 
 def run(args: argparse.Namespace, report: Report) -> None:
     urls = shard_urls(args.urls, args.storage_options)
-    job = functools.partial(_summarise, options=args.storage_options, naming=Naming(args.keys))
+    job = functools.partial(_summarise, options=args.storage_options, naming=naming_of(args))
     tallies: dict[str, Counter[str]] = {name: Counter() for name in _TALLIES}
     shards: list[dict[str, Any]] = []
     parts = []

@@ -23,7 +23,7 @@ from ..index._reading import read_shard
 from ..storage._access import Options
 from ..storage._open import open_url
 from ..storage._redact import redact
-from ._arguments import add_common, add_keys, add_urls, add_workers, cores, shard_urls
+from ._arguments import add_common, add_keys, add_urls, add_workers, cores, naming_of, shard_urls
 from ._census import Census, Shape, duplicates, odd_samples
 from ._check import Sound, check_member
 from ._listing import seconds_of
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
     own, workers = rank.share(urls), args.workers or cores()
     threads = -(-workers // max(len(own), 1))  # for the cores that get no shard of their own
     job = functools.partial(
-        _verify, options=args.storage_options, naming=Naming(args.keys), threads=threads
+        _verify, options=args.storage_options, naming=naming_of(args), threads=threads
     )
     labels = label_check(args, urls)
     backend()  # Any warning comes here, rather than from each worker.

@@ -7,7 +7,7 @@ import functools
 import io
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -28,8 +28,8 @@ from ..decoding._stems import Stems
 from ..engine._closures import PicklesClosures
 from ..errors import AudioError, SampleError, ShardAudioError
 from ..formats._extent import check_together, open_bytes, open_member, read_member
-from ..formats._keys import KeyRule, Naming
-from ..index._catalog import Catalog, CatalogEntry
+from ..formats._keys import ColumnChoice, KeyRule, Naming
+from ..index._catalog import Catalog, CatalogEntry, EncodedValue
 from ..index._format import IndexedMember
 from ..index._store import IndexStore, default_folder
 from ..reading._shard_reader import locate, origin_of
@@ -48,7 +48,7 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
     Shards that have no sound and current index are indexed when this is created.
 
     Args:
-        urls: The shards, as for `WebDataset`: plain tars or zips, local or remote.
+        urls: The shards, as for `WebDataset`: plain tars, zips, Parquet or Arrow, local or remote.
         decode: What `.decode()` takes, or a list of such. None leaves members as bytes.
         storage_options: For fsspec, such as credentials and an endpoint.
         timeout: Seconds to wait for a silent server before asking again.
@@ -59,6 +59,8 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         index_beside: Write each new index next to its shard, where it is always looked for.
         workers: So many shards are indexed at once. The default depends on the cores.
         progress: Whether to show a bar while indexing. By default, a terminal gets one.
+        key_column: In Parquet and Arrow, the column that holds the keys.
+        columns: In Parquet and Arrow, the columns to read, if not all.
     """
 
     def __init__(
@@ -74,6 +76,8 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         index_beside: bool = False,
         workers: int | None = None,
         progress: bool | None = None,
+        key_column: str | None = None,
+        columns: Iterable[str] | None = None,
     ) -> None:
         check_count("workers", workers)
         handlers = [decode] if isinstance(decode, str) or callable(decode) else decode
@@ -84,7 +88,8 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         if not shards:
             raise ValueError("The list of shards is empty. Check the listing that made it.")
         folder = os.path.abspath(os.path.expanduser(index_dir or default_folder()))
-        store = IndexStore(folder, Naming(keys).keys, index_beside)
+        choice = ColumnChoice.of(key_column, columns)
+        store = IndexStore(folder, Naming(keys).keys, index_beside, choice=choice)
         self._catalog = Catalog(shards, store, workers, progress)
 
     def __len__(self) -> int:
@@ -193,7 +198,7 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
             clips = clip_names(member.field for member in entry.members)
             found = [member for member in entry.members if member.field in clips]
         else:
-            found = [member for member in entry.members if member.field == ext.lower().lstrip(".")]
+            found = [m for m in entry.members if m.field.lower() == ext.lower().lstrip(".")]
         if len(found) != 1:
             raise KeyError(
                 f"{self._url_of(entry)}: sample {entry.key!r} has no "
@@ -207,11 +212,10 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
             return False
         return self._cropping is not None and member.audio is not None and _is_long(member)
 
-    def _read(
-        self, ranges: Ranges, member: IndexedMember, sample: dict[str, Any]
-    ) -> bytes | LazyAudio:
+    def _read(self, ranges: Ranges, member: IndexedMember, sample: dict[str, Any]) -> Any:
         if not self._crops(member):
-            return read_member(ranges, member.extent)
+            data = read_member(ranges, member.extent)
+            return data.value if isinstance(data, EncodedValue) else data
         source = StreamSource(open_member(ranges, member.extent), member.extent.size)
         with _as_undecodable(sample, member.field):
             return LazyAudio(open_clip(source, member.field))

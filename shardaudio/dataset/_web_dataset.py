@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from webdataset import reraise_exception, split_by_node, split_by_worker
@@ -24,9 +24,10 @@ _INTERLEAVE = 4
 
 
 class WebDataset(DataPipeline, FluidInterface):
-    """An iterable dataset of the samples in tar and zip shards. It takes webdataset's arguments.
+    """An iterable dataset of the samples in tar, zip, Parquet and Arrow shards.
 
-    A sample is a dict of `__key__`, `__url__`, and each member's bytes under its extension.
+    It takes webdataset's arguments. A sample is a dict of `__key__`, `__url__`, and each member's
+    bytes under its extension. A row of Parquet or Arrow has its other columns as `meta`.
 
     Args:
         urls: A path, URL, brace pattern or wildcard, or a list of them.
@@ -56,6 +57,8 @@ class WebDataset(DataPipeline, FluidInterface):
             default 4 with `shardshuffle`, and otherwise 1.
         timeout: Seconds to wait for a silent server before asking again.
         read_ahead_bytes: A worker's memory for fetching remote shards ahead.
+        key_column: In Parquet and Arrow, the column that holds the keys.
+        columns: In Parquet and Arrow, the columns to read, if not all.
     """
 
     def __init__(
@@ -85,6 +88,8 @@ class WebDataset(DataPipeline, FluidInterface):
         interleave: int | None = None,
         timeout: float | None = None,
         read_ahead_bytes: int | None = None,
+        key_column: str | None = None,
+        columns: Iterable[str] | None = None,
     ) -> None:
         super().__init__()
         self._given_seed = os.environ.get("WDS_SEED") if seed is None else seed
@@ -125,6 +130,8 @@ class WebDataset(DataPipeline, FluidInterface):
                 cache_dir=cache_dir,
                 cache_size=cache_size,
                 read_ahead_bytes=read_ahead_bytes,
+                key_column=key_column,
+                columns=columns,
                 empty_check=empty_check,
             )
         )

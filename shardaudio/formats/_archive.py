@@ -10,6 +10,8 @@ that the rest of the library uses, `read_span` and `pick`. A format may then go 
 
     groups    to jump to a mark, and to skip unwanted samples without reading them
     locate    to let `Shards` read a member straight from its bytes in the file
+    take_part to give the lanes that share a shard a stretch each, and not every n-th sample
+    move_to   to let `Shards` keep it open, if it cannot `locate`
 """
 
 from __future__ import annotations
@@ -21,15 +23,17 @@ import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO
+from typing import IO, Any
 
 from .._limits import DECOMPRESSED_BYTES
 from ..errors import ShardAudioError, ShardError
+from ..storage._stream import positioned
 from ._extent import CRC_MISMATCH, Extent
 from ._groups import BYTES_PER_MEMBER, Group, bring_together, check_sample
 from ._keys import MemberName, Naming
 from ._samples import (
     IsWanted,
+    LanePart,
     Mark,
     Results,
     picked_samples,
@@ -73,6 +77,8 @@ class Archive(ABC):
     stored_bytes = 0
     """The bytes of the shard that the members read so far came out of, to bound unpacking."""
 
+    url = ""
+    """Set from outside, and without credentials."""
     is_damaged: IsDamaged | None = None
     """Set from outside, if the shard's index has checksums."""
     sorted_samples: int | None = None
@@ -109,6 +115,25 @@ class Archive(ABC):
         A format gives None for all its members if only `read` can get them.
         """
         return None
+
+    def rows(self) -> Iterator[dict[str, Any]] | None:
+        """If the file is a table, its rows as labels: without audio, and as JSON gives them."""
+        return None
+
+    def take_part(self, lane: LanePart) -> None:
+        """Other lanes read this shard too, so nothing has been fetched ahead yet.
+
+        By default they take its samples in turn, as `is_wanted` says, and each passes over it all.
+        """
+        if lane.after is None and (raw := positioned(self.stream)):
+            raw.read_whole()
+
+    def move_to(self, stream: IO[bytes]) -> bool:
+        """Go on with another stream of the same file. False if it has to be opened anew."""
+        return False
+
+    def drop_buffers(self) -> None:  # noqa: B027
+        """It is kept for `move_to`, but other shards are read meanwhile."""
 
     @classmethod
     @contextlib.contextmanager

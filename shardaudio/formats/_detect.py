@@ -7,10 +7,11 @@ import io
 from collections.abc import Iterator
 
 from ._archive import Archive
+from .table._archive import ArrowArchive, ParquetArchive
 from .tar._archive import TarArchive
 from .zip._archive import ZipArchive
 
-FORMATS: list[type[Archive]] = [TarArchive, ZipArchive]
+FORMATS: list[type[Archive]] = [TarArchive, ZipArchive, ParquetArchive, ArrowArchive]
 HEAD_BYTES = 512
 
 
@@ -20,10 +21,11 @@ def format_of(head: bytes) -> type[Archive] | None:
 
 
 @contextlib.contextmanager
-def open_archive(stream: io.BufferedReader) -> Iterator[Archive]:
-    """Open a shard of any format, from a stream that is at its start."""
+def open_archive(stream: io.BufferedReader, url: str = "") -> Iterator[Archive]:
+    """Open a shard of any format, from a stream that is at its start. `url` has no credentials."""
     head = stream.read(HEAD_BYTES)
     # What no format recognizes may be a compressed or damaged tar. If not, that says what it is.
     format = format_of(head) or TarArchive
     with format.open(stream, head) as archive:
+        archive.url = url
         yield archive

@@ -24,12 +24,12 @@ class Extent(NamedTuple):
 
     @property
     def is_located(self) -> bool:
-        return self.method != UNLOCATED
+        return self.method < UNLOCATED
 
 
 UNLOCATED = 1 << 16
-"""The `method` of a member that only its format can read. Its `offset` is then its number in the
-shard. All other methods are zip's ways to compress."""
+"""The least `method` of a member that only its format can read. The rest of that number is the
+offset of its mark, and its `offset` is its number in the shard. Lower methods are zip's."""
 
 CRC_MISMATCH = (
     "it is damaged: its CRC checksum does not match. Copy the shard again. If a tar was changed "
@@ -46,7 +46,7 @@ def read_member(ranges: Ranges, extent: Extent) -> bytes:
     data = ranges.read_at(extent.offset, extent.stored_size)
     if len(data) < extent.stored_size:
         raise TruncatedShardError(_TRUNCATED)
-    if extent.method not in (zipfile.ZIP_STORED, UNLOCATED):
+    if extent.method != zipfile.ZIP_STORED and extent.is_located:
         data = unzip(data, extent.method, extent.size)
     if len(data) != extent.size or (extent.crc is not None and zlib.crc32(data) != extent.crc):
         raise ShardError(CRC_MISMATCH)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from .._limits import ORDINARY_RATIO, check_ratio
 from ..errors import ShardError
@@ -20,8 +22,8 @@ class Group:
     """Its number within the shard."""
     key: str | None
     names: list[MemberName] = field(default_factory=list)
-    data: list[bytes] = field(default_factory=list)
-    """Empty if the group was not wanted."""
+    data: list[Any] = field(default_factory=list)
+    """Bytes, but for a row's `meta`. Empty if the group was not wanted."""
     error: ShardError | None = None
     """Why a member could not be read."""
     offset: int = 0
@@ -43,6 +45,13 @@ def check_sample(group: Group, stored_size: int) -> int:
         error.member = group.names[-1].path
         raise
     return ORDINARY_RATIO * stored_size
+
+
+def samples_among(names: Sequence[MemberName], naming: Naming) -> list[list[int]]:
+    """As `bring_together`, for what `Archive.members` gave."""
+    if names and names[0].place is not None:
+        return [[*run] for _, run in itertools.groupby(range(len(names)), lambda n: names[n].place)]
+    return bring_together([name.path for name in names], naming)
 
 
 def bring_together(paths: Sequence[str], naming: Naming) -> list[list[int]]:

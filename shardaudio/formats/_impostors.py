@@ -29,7 +29,9 @@ _IMPOSTORS = {
         "a note that a writer is replacing these shards, or was stopped while it did. Wait for it, "
         "or follow the note"
     ),
-    rb"PAR1[\x00-\x1f]": "a Parquet file. Write its rows to shards with shardaudio.ShardWriter",
+    rb"PAR1[\x00-\x1f]|ARROW1\x00|\xff{4}[\x00-\xff]{2}\x00\x00\x10\x00": (
+        "Parquet or Arrow data that was compressed as a whole. Decompress it"
+    ),
 }
 # Only the code is shown. The rest of such a reply may hold an access key.
 _ERROR_CODE = re.compile(rb"<Code>([A-Za-z]{1,40})</Code>")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -40,6 +40,42 @@ class MemberName(NamedTuple):
     """None for a file that belongs to no sample."""
     field: str
 
+    @property
+    def place(self) -> int | None:
+        """Its sample's number, where the format knows that, and the names need not tell."""
+        return None
+
+
+class PlacedName(MemberName):
+    place: int = 0
+
+    @classmethod
+    def of(cls, name: MemberName, place: int) -> PlacedName:
+        placed = _new_tuple(cls, name)
+        placed.place = place
+        return placed
+
+
+class ColumnChoice(NamedTuple):
+    """The options for shards that are tables."""
+
+    key_column: str | None = None
+    columns: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, key_column: str | None, columns: Iterable[str] | None) -> ColumnChoice:
+        if not isinstance(key_column, str | None):
+            raise TypeError(f"key_column must be the name of a column, not {key_column!r}")
+        names = None if columns is None else [columns] if isinstance(columns, str) else [*columns]
+        if names is not None and not all(isinstance(name, str) for name in names):
+            raise TypeError(f"columns must be a list of names, not {columns!r}")
+        return cls(key_column, None if names is None else tuple(sorted(set(names))))
+
+    def describe(self) -> str:
+        """For states and indexes, which hold only for one choice. Empty for the default."""
+        given = {name: value for name, value in self._asdict().items() if value is not None}
+        return "".join(f", {name}={value!r}" for name, value in given.items())
+
 
 @dataclass(frozen=True)
 class Naming:
@@ -48,6 +84,7 @@ class Naming:
     rename_files: Callable[[str], str] | None = None
     keep_keyless: bool = False
     skip_meta: re.Pattern[str] | None = _METADATA
+    choice: ColumnChoice = ColumnChoice()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         if self.keys not in ("first-dot", "last-dot"):
@@ -81,6 +118,13 @@ class Naming:
         if not slash:
             return stem, field
         return None if _is_in_side_folder(folder) else (f"{folder}/{stem}", field)
+
+    def key_for_file(self, key: str) -> str:
+        """The nearest key that `split` gives back. It passes over names that start with a dot."""
+        folder, slash, base = key.rpartition("/")
+        if self.keys == "last-dot":
+            return folder + slash + base.lstrip(".").rjust(len(base) or 1, "_")
+        return folder + slash + (base.replace(".", "_") or "_")
 
     @property
     def is_plain(self) -> bool:

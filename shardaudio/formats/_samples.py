@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import ShardError
 from ._groups import Group
@@ -18,6 +18,18 @@ IsWanted = Callable[[int], bool]
 """Says by a sample's place whether to read it."""
 Results = Iterator[tuple[Mark, Sample | ShardError]]
 """Samples, and the faults that cost no more than one sample."""
+Division = tuple[int, int, int]
+"""What was left of a shard from a place on was divided: that place, a part's number, and of how
+many."""
+
+
+class LanePart(NamedTuple):
+    """For a lane that shares its shard with others."""
+
+    divisions: Sequence[Division]
+    """Each divides the part that the one before it gave."""
+    after: int | None
+    """After a resume, the last place that was read. Its sample is wanted once more."""
 
 
 def wanted_from(start: Mark, is_wanted: IsWanted) -> IsWanted:
@@ -40,11 +52,15 @@ def picked_samples(
     for place, _ in marks:
         group = next((group for group in groups if group.place == place), None)
         if group is None:
-            raise ShardError(
-                f"it has no sample number {place:,}, so it is not the shard that was read "
-                "before. Restore it, or start without the saved state."
-            )
+            raise missing_sample_error(place)
         yield from samples_of([group], origin)
+
+
+def missing_sample_error(place: int) -> ShardError:
+    return ShardError(
+        f"it has no sample number {place:,}, so it is not the shard that was read before. Restore "
+        "it, or start without the saved state."
+    )
 
 
 def refuse_returning_keys(groups: Iterable[Group]) -> Iterator[Group]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from typing import Any
 
@@ -42,6 +43,15 @@ def parse_json(text: str) -> Any:
         raise SampleError(
             "its JSON is nested more deeply than Python can follow. See sys.setrecursionlimit."
         ) from None
+
+
+def to_json(value: Any) -> bytes:
+    """Bytes become base64, and whatever else JSON lacks, such as a date, becomes text."""
+
+    def as_text(other: Any) -> str:
+        return base64.b64encode(other).decode() if isinstance(other, bytes) else str(other)
+
+    return json.dumps(value, ensure_ascii=False, default=as_text).encode("utf-8", "surrogatepass")
 
 
 def _depth_of(text: str) -> int:

@@ -14,7 +14,7 @@ from ..errors import AudioError, ShardError
 from ..formats._archive import Archive, MemberError
 from ..formats._detect import open_archive
 from ..formats._extent import CRC_MISMATCH, UNLOCATED, Extent, open_member
-from ..formats._groups import bring_together
+from ..formats._groups import samples_among
 from ..formats._keys import MemberName, Naming
 from ..formats._samples import duplicate_error
 from ..storage._ranges import Ranges, Window, buffered
@@ -56,7 +56,12 @@ class InBlocks:
 
 
 def build_index(
-    ranges: Ranges, origin: Origin, naming: Naming, checksums: bool, old: ShardIndex | None
+    ranges: Ranges,
+    origin: Origin,
+    naming: Naming,
+    checksums: bool,
+    old: ShardIndex | None,
+    url: str = "",
 ) -> tuple[bytes, bool]:
     """The index, and whether checksums that `old` held were dropped as those of another shard.
 
@@ -64,7 +69,7 @@ def build_index(
     """
     names: list[MemberName] = []
     members: list[IndexedMember] = []
-    with open_archive(buffered(Window(ranges, 0, origin.size), _BUFFER_BYTES)) as archive:
+    with open_archive(buffered(Window(ranges, 0, origin.size), _BUFFER_BYTES), url) as archive:
         known: dict[int, IndexedMember] = {}
         if old and old.checksums and archive.uses_index and old.guard_bytes == archive.guard_bytes:
             known = {m.extent.offset: m for entry in old.entries() for m in entry.members}
@@ -73,7 +78,7 @@ def build_index(
             outdated = {offset for offset, member in known.items() if needs_measuring(member)}
         for name in archive.members(naming):
             try:
-                member = _current_member(archive, ranges, name)
+                member = _current_member(archive, ranges, name, checksums)
             except MemberError as error:
                 raise ShardError(*error.args, member=name.path) from None
             extent = member.extent
@@ -82,6 +87,11 @@ def build_index(
             names.append(name)
             members.append(member)
 
+    if old and old.origin.keys != origin.keys:  # Other columns of a table give other members.
+        guards = {member.extent.offset: member.guard for member in members}
+        known = {
+            at: it for at, it in known.items() if it.extent.is_located or guards.get(at) == it.guard
+        }
     is_same_shard = _has_same_headers(known, members)
     for number, member in enumerate(members):
         before = known.get(member.extent.offset)
@@ -90,18 +100,21 @@ def build_index(
                 raise ShardError(CRC_MISMATCH, member=names[number].path)
             members[number] = _inherit(member, before, member.extent.offset in outdated)
 
-    groups = bring_together([name.path for name in names], naming)
+    groups = samples_among(names, naming)
     data = encode_index(origin, archive.guard_bytes, _entries(names, members, groups))
     return data, not is_same_shard
 
 
-def _current_member(archive: Archive, ranges: Ranges, name: MemberName) -> IndexedMember:
+def _current_member(
+    archive: Archive, ranges: Ranges, name: MemberName, checksums: bool
+) -> IndexedMember:
     is_audio, audio = has_audio_extension(name.path), None
     extent = archive.locate()
     if extent is None:
         data = archive.read()
         number, label = archive.member_identity()
-        extent = Extent(number, len(data), len(data), UNLOCATED, zlib.crc32(data))
+        method, crc = UNLOCATED + archive.mark_offset(), zlib.crc32(data) if checksums else None
+        extent = Extent(number, len(data), len(data), method, crc)
         guard = zlib.crc32(label)
     else:
         data = None
@@ -151,7 +164,7 @@ def _entries(
 ) -> Iterator[IndexedSample]:
     for group in groups:
         name = names[group[0]]
-        is_repeat = group[0] > 0 and names[group[0] - 1].key == name.key
+        is_repeat = name.place is None and group[0] > 0 and names[group[0] - 1].key == name.key
         if is_repeat or any(names[i].field in ("__key__", "__url__") for i in group):
             raise duplicate_error(name.path, name.field)
         yield IndexedSample(name.key or "", [members[index] for index in group])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import hashlib
+import io
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -14,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ShardError, StorageError, TruncatedShardError
+from ..formats._archive import Archive
 from ..formats._detect import open_archive
-from ..formats._extent import Prefetched
-from ..formats._keys import Naming
+from ..formats._extent import UNLOCATED, Prefetched
+from ..formats._text import to_json
 from ..storage._address import Address, Version, local_version
 from ..storage._checked import BadCopyError
 from ..storage._ranges import Ranges, Window, buffered
@@ -30,6 +32,7 @@ from ._store import IndexStore, StoredIndex, store
 T = TypeVar("T")
 
 _MOST_MAPPED = 128  # Each map holds a file descriptor.
+_MOST_KEPT = 256
 
 
 class CatalogEntry(NamedTuple):
@@ -41,6 +44,20 @@ class CatalogEntry(NamedTuple):
     """Its number within that shard."""
     key: str
     members: list[IndexedMember]
+
+
+class EncodedValue(bytes):
+    """A member that a sample holds as a value, such as `meta`, in the form that the index knows."""
+
+    value: Any
+
+
+def _encoded(value: Any) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    encoded = EncodedValue(to_json(value))
+    encoded.value = value
+    return encoded
 
 
 class _Picked(dict[int, bytes]):
@@ -69,9 +86,11 @@ class Catalog:
         self._key_table_path = os.path.join(store.folder, self._digest.hex() + _key_table.SUFFIX)
         self._mapped: dict[int, ShardIndex] = {}
         self._key_table: _key_table.KeyTable | None = None
+        self._kept: dict[tuple[int, int, Version], Archive] = {}
+        """By process, shard and version, the latest last. They have no stream while they wait."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_mapped": {}, "_key_table": None}
+        return {**self.__dict__, "_mapped": {}, "_key_table": None, "_kept": {}}
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -98,24 +117,41 @@ class Catalog:
         number = entry.shard
         shard = self.shards[number]
         ranges = shard.open(self._stored[number].version)
+        version = self._stored[number].version
         if shard.path is not None:
-            self._require_same(number, ranges, local_version(os.stat(shard.path)))
+            version = local_version(os.stat(shard.path))
+            self._require_same(number, ranges, version)
         if not entry.members[0].extent.is_located:
-            return self._pick(entry, ranges)
+            return self._pick(entry, ranges, version)
         if shard.path is not None:
             return ranges
         guard_bytes = self._ask(number, lambda index: index.guard_bytes)
         spans = [(m.extent.offset - guard_bytes, m.extent.offset + count) for m, count in needs]
         return Prefetched(ranges, spans)
 
-    def _pick(self, entry: CatalogEntry, ranges: Ranges) -> Ranges:
+    def _pick(self, entry: CatalogEntry, ranges: Ranges, version: Version) -> Ranges:
         """Have the shard's format read the sample. The caller checks the members' checksums."""
-        size = self._stored[entry.shard].version.size
-        with open_archive(buffered(Window(ranges, 0, size))) as archive:
-            _, sample = next(archive.pick(Naming(self._store.keys), {}, [(entry.place, 0)]))
+        stream, url = buffered(Window(ranges, 0, version.size)), self.shards[entry.shard].url
+        mark = entry.place, entry.members[0].extent.method - UNLOCATED
+        name = os.getpid(), entry.shard, version
+        with contextlib.ExitStack() as stack:
+            archive = self._kept.pop(name, None)  # No other thread finds it meanwhile.
+            if archive is None or not archive.move_to(stream):
+                archive = stack.enter_context(open_archive(stream, redact(url)))
+            _, sample = next(archive.pick(self._store.naming, {}, [mark]))
+        if archive.move_to(io.BytesIO()):
+            self._keep(name, archive)
         if isinstance(sample, ShardError):
             raise sample
-        return _Picked({m.extent.offset: sample.get(m.field, b"") for m in entry.members})
+        return _Picked({m.extent.offset: _encoded(sample.get(m.field, b"")) for m in entry.members})
+
+    def _keep(self, name: tuple[int, int, Version], archive: Archive) -> None:
+        """Only the latest keeps its buffers."""
+        if kept := list(self._kept.items()):
+            kept[-1][1].drop_buffers()
+        if len(kept) >= _MOST_KEPT:
+            self._kept.pop(kept[0][0], None)
+        self._kept[name] = archive
 
     def _require_same(self, number: int, ranges: Ranges, now: Version) -> None:
         """Without checksums, another shard with equal headers would pass for the indexed one."""

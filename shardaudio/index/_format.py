@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import json
 import math
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from ..audio._clip import AudioMetaData
 from ..audio._probe import clip_names
 from ..formats._extent import Extent
+from ..formats._keys import Naming
 from ..storage._checked import BadCopyError, CheckedFile, pack
 
 _KIND, _VERSION = "index", 1
@@ -34,8 +36,17 @@ class Origin(NamedTuple):
     """Both are empty in an index that was made to travel with its shard."""
     fingerprint: str
     keys: str
+    """As `rule_of` gives it."""
     beside: str
     """In a cache folder: the version of the index that lay beside the shard then, if any."""
+
+
+def rule_of(naming: Naming) -> str:
+    """The key rule, and a digest of any options for tables."""
+    choice = naming.choice.describe().encode("utf-8", "surrogatepass")
+    return naming.keys + (
+        f"-{hashlib.blake2b(choice, digest_size=8).hexdigest()}" if choice else ""
+    )
 
 
 class IndexedMember(NamedTuple):

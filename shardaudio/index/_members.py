@@ -12,7 +12,7 @@ from .._progress import count_bytes
 from ..errors import ShardAudioError, ShardError
 from ..formats._archive import MemberError
 from ..formats._detect import open_archive
-from ..formats._groups import bring_together
+from ..formats._groups import bring_together, samples_among
 from ..formats._keys import MemberName, Naming
 from ..storage._access import Options
 from ..storage._address import Address
@@ -56,7 +56,11 @@ def read_members(url: str, options: Options, naming: Naming) -> Iterator[Member]
 def read_against(
     beside: Beside | None, url: str, options: Options, naming: Naming
 ) -> Iterator[Member]:
-    with naming_errors(url), open_url(url, options) as stream, open_archive(stream) as archive:
+    with (
+        naming_errors(url),
+        open_url(url, options) as stream,
+        open_archive(stream, redact(url)) as archive,
+    ):
         use_checksums(archive, beside)
         for name in archive.members(naming):
             try:
@@ -76,7 +80,7 @@ def group(
     If a member could belong to two samples, that is a problem, and keys that repeat are left out.
     """
     try:
-        return bring_together([name.path for name in names], naming)
+        return samples_among(names, naming)
     except ShardError as error:
         uses = Counter((name.key, name.field) for name in names)
         repeated = {key for (key, _), count in uses.items() if count > 1}

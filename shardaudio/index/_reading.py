@@ -17,6 +17,7 @@ from ..formats._keys import Naming
 from ..formats._samples import (
     START,
     IsWanted,
+    LanePart,
     Mark,
     Results,
     picked_samples,
@@ -24,6 +25,7 @@ from ..formats._samples import (
     wanted_from,
 )
 from ..storage._address import Address
+from ..storage._redact import redact
 from ._beside import Beside, Checksums
 from ._lookup import IndexLookup
 from ._scattered import indexed_groups, is_scattered
@@ -37,13 +39,16 @@ def read_shard(
     address: Address | IndexLookup | None = None,
     start: Mark = START,
     is_wanted: IsWanted = lambda place: True,
+    lane: LanePart | None = None,
 ) -> Results:
     """Yield each wanted sample from `start` on, and each fault that costs no more than one sample.
 
     A fault that ends the shard is raised. `origin` holds `__url__` and the like. `address` is the
-    shard's, and serves to find its index.
+    shard's, and serves to find its index. With `lane`, the format may choose its own part.
     """
-    with open_archive(stream) as archive:
+    with open_archive(stream, origin.get("__url__", "")) as archive:
+        if lane is not None:
+            archive.take_part(lane)
         if follow_index := consult_index(archive, address, naming):
             yield from samples_of(follow_index(wanted_from(start, is_wanted)), origin)
         else:
@@ -63,7 +68,7 @@ def pick_samples(
     if not offsets:
         return
     chosen = list(offsets.items())
-    with open_archive(stream) as archive:
+    with open_archive(stream, origin.get("__url__", "")) as archive:
         follow_index = consult_index(archive, address, naming)
         if follow_index and not (archive.can_seek and all(offsets.values())):
             yield from picked_samples(follow_index(offsets.__contains__), chosen, origin)
@@ -75,7 +80,7 @@ def whole_groups(
     stream: io.BufferedReader, naming: Naming, address: Address | None = None
 ) -> Iterator[Group]:
     """For callers that make samples themselves. A key that returns is left to them."""
-    with open_archive(stream) as archive:
+    with open_archive(stream, redact(address.url) if address else "") as archive:
         if follow_index := consult_index(archive, address, naming):
             yield from follow_index(lambda place: True)
         else:

@@ -13,14 +13,14 @@ from typing import NamedTuple
 from .._importing import importing
 from .._wording import spell
 from ..errors import ShardAudioError, ShardError, StorageError
-from ..formats._keys import KeyRule, Naming
+from ..formats._keys import ColumnChoice, KeyRule, Naming
 from ..storage._address import Address, Version
 from ..storage._checked import BadCopyError
 from ..storage._redact import redact
 from ..storage._urls import INDEX_SUFFIX
 from ._beside import DAMAGED_INDEX, describes, read_beside, version_beside, warn_of_lost_checksums
 from ._build import InBlocks, build_index, fingerprint
-from ._format import Origin, ShardIndex
+from ._format import Origin, ShardIndex, rule_of
 from ._outdated import is_outdated
 
 _REPLACED = (
@@ -80,6 +80,11 @@ class IndexStore:
     writes_beside: bool = False
     checksums: bool = False
     """Whether an index needs a checksum of every member. Making those reads the whole shard."""
+    choice: ColumnChoice = ColumnChoice()  # noqa: RUF009
+
+    @property
+    def naming(self) -> Naming:
+        return Naming(self.keys, choice=self.choice)
 
     def find(self, shard: Address) -> StoredIndex | None:
         """A sound and current index that suits these settings."""
@@ -113,9 +118,9 @@ class IndexStore:
                 ranges = InBlocks(ranges, version.size)
             label = "" if self.writes_beside else _label(beside)
             ends = fingerprint(ranges, version.size)
-            origin = Origin(*version, shard.location, ends, self.keys, label)
+            origin = Origin(*version, shard.location, ends, rule_of(self.naming), label)
             build = functools.partial(
-                build_index, ranges, origin, Naming(self.keys), self.checksums
+                build_index, ranges, origin, self.naming, self.checksums, url=redact(shard.url)
             )
             try:
                 data, has_dropped = build(None if afresh else self._earlier(shard, beside))
@@ -143,12 +148,12 @@ class IndexStore:
             return stored._replace(is_new=True)
 
     def _cached(self, shard: Address) -> str:
-        return os.path.join(self.folder, f"{shard.location}-{self.keys}{INDEX_SUFFIX}")
+        return os.path.join(self.folder, f"{shard.location}-{rule_of(self.naming)}{INDEX_SUFFIX}")
 
     def _suits(self, index: ShardIndex, shard: Address, version: Version) -> bool:
         lacks_checksums = self.checksums and index.checksums < index.members
         return (
-            index.origin.keys == self.keys
+            index.origin.keys == rule_of(self.naming)
             and not lacks_checksums
             and describes(index, shard, version)
             and self._is_up_to_date(index, shard, version)

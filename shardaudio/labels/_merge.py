@@ -29,8 +29,9 @@ def merge(earlier: dict[str, Any], match: Match) -> dict[str, Any]:
             merged[column] = value  # The recording's id lives on in the column that it matched.
         else:
             raise LabelError(
-                f"its {column} is {_shown(value)}, but an earlier join() gave {_shown(old)}. Give "
-                f"this file's column another name, as with columns={{{column!r}: 'other'}}."
+                f"its {column} is {_shown(value)}, but its shard or an earlier join() gave "
+                f"{_shown(old)}. Give this file's column another name, as with "
+                f"columns={{{column!r}: 'other'}}."
             )
     return merged
 

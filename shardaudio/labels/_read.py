@@ -100,6 +100,10 @@ def _rewound(
 def _read_archive(file: io.BufferedReader, reading: Reading) -> Iterator[FileRow]:
     is_found = is_workbook = False
     with open_archive(file) as archive:
+        if (rows := archive.rows()) is not None:
+            for line, values in _as_named(enumerate(rows, 1), "Parquet or Arrow", reading):
+                yield FileRow(line, values, None)
+            return
         for member in archive.names(lambda names: [[n] for n in range(len(names))]):
             is_workbook |= member in ("xl/workbook.xml", "content.xml")
             if _LABEL_MEMBER.fullmatch(member.rpartition("/")[2].lower()):
@@ -135,14 +139,18 @@ def _parse(head: bytes, read: Callable[[int], bytes], path: str, reading: Readin
     starts_as_json = re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', "".join(ahead))
     if not (holds_lines or name.endswith(".json") or (starts_as_json and not is_table)):
         rows = read_lines(split_lines(pieces), name, reading)
-    elif is_table:
+        return _renamed(rows, reading.renames) if reading.renames else rows
+    return _as_named(read_json(pieces, holds_lines, reading.on), "JSON", reading)
+
+
+def _as_named(rows: Rows, format: str, reading: Reading) -> Rows:
+    """For the rows of a format that always names its columns."""
+    if reading.delimiter or reading.columns:
         raise LabelError(
-            f"it is JSON, and {spell('delimiter=', '--delimiter')} and a list of "
-            f"{spell('columns=', '--columns')} are for tables. To rename a column, pass "
+            f"it is {format}, and {spell('delimiter=', '--delimiter')} and a list of "
+            f"{spell('columns=', '--columns')} are for tables of text. To rename a column, pass "
             + spell("columns={'old': 'new'}.", "--columns old=new.")
         )
-    else:
-        rows = read_json(pieces, holds_lines, reading.on)
     return _renamed(rows, reading.renames) if reading.renames else rows
 
 

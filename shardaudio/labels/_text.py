@@ -17,7 +17,7 @@ _IMPOSTORS = {
     rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)": "an HTML page. Download it again",
     rb"(?s)\s*<(\?xml|Error>)": "XML, such as an S3 error reply. Download it again",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch it with `git lfs pull`",
-    rb"PAR1[\0-\x1f]": "Parquet. Save it as JSON Lines or CSV",
+    rb"PAR1[\0-\x1f]": "Parquet. Name it by itself, and not inside an archive",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV in UTF-8",
 }
 

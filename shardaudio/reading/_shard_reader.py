@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from ..engine._ids import Id, SampleId
 from ..errors import ShardAudioError, ShardError
 from ..formats._keys import Naming
-from ..formats._samples import START, Sample
+from ..formats._samples import START, LanePart, Sample
 from ..index._lookup import IndexLookup
 from ..index._reading import pick_samples, read_shard
 from ..storage._open import local_path
@@ -65,13 +65,13 @@ class ShardReader:
 
     def read(self, shard: Id, url: str, span: Span) -> Reading:
         """Fetching starts now, and reading at the first `next`."""
-        if span.after is None:
+        if span.after is None and not span.divisions:
             self.opener.expect(url)
         return self._read(shard, url, span, self.opener.look_for_index(url))
 
     def _read(self, shard: Id, url: str, span: Span, index: IndexLookup | None) -> Reading:
         """After a resume, the sample `span.after` is read once more, to see that it is there."""
-        first, step, after = span
+        first, step, after, divisions = span
         start = START if after is None else (after[0], after[1])
 
         def is_in_span(place: int) -> bool:
@@ -80,11 +80,18 @@ class ShardReader:
 
         is_wanted = first.__le__ if step == 1 and after is None else is_in_span
 
+        lane = LanePart(divisions, after[0] if after else None) if divisions else None
         try:
-            with self.opener.open(url, will_seek=after is not None) as stream:
+            with self.opener.open(url, will_seek=bool(after or lane)) as stream:
                 origin = self._origin(url)
                 results = read_shard(
-                    stream, self._naming, origin, address=index, start=start, is_wanted=is_wanted
+                    stream,
+                    self._naming,
+                    origin,
+                    address=index,
+                    start=start,
+                    is_wanted=is_wanted,
+                    lane=lane,
                 )
                 if after is not None:
                     anchor = next((it for _, it in results if isinstance(it, dict)), None)

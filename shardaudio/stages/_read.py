@@ -18,7 +18,7 @@ from ..engine._random import draw_below
 from ..engine._scope import END, Handler
 from ..engine._stage import Context, StatefulStage
 from ..engine._stage_state import StageState
-from ..formats._keys import KeyRule, Naming
+from ..formats._keys import ColumnChoice, KeyRule, Naming
 from ..formats._samples import Sample
 from ..reading._opener import ShardOpener
 from ..reading._shard_reader import Reading, ShardReader
@@ -59,6 +59,8 @@ class ReadShards(StatefulStage[ReaderState]):
         cache_dir: A folder in which to keep remote shards.
         cache_size: The most bytes to keep there.
         read_ahead_bytes: A worker's memory for fetching remote shards ahead.
+        key_column: In Parquet and Arrow, the column that holds the keys.
+        columns: In Parquet and Arrow, the columns to read, if not all.
     """
 
     def __init__(
@@ -74,15 +76,19 @@ class ReadShards(StatefulStage[ReaderState]):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | None = None,
         read_ahead_bytes: int | None = None,
+        key_column: str | None = None,
+        columns: Iterable[str] | None = None,
     ) -> None:
         check_count("interleave", interleave)
         self._handler = handler
-        self._naming = Naming(keys, select_files, rename_files)
+        choice = ColumnChoice.of(key_column, columns)
+        self._naming = Naming(keys, select_files, rename_files, choice=choice)
         self._width = interleave
         self.access = Access(storage_options, timeout, cache_dir, cache_size, read_ahead_bytes)
 
     def describe(self) -> str:
-        return f"read(keys={self._naming.keys!r}, interleave={self._width})"
+        choice = self._naming.choice.describe()
+        return f"read(keys={self._naming.keys!r}, interleave={self._width}{choice})"
 
     def new_state(self) -> ReaderState:
         return ReaderState()
@@ -173,7 +179,7 @@ def unread_spans(entries: Sequence[list[Any]]) -> list[tuple[Id, Span]]:
         span = Span(*saved_span)
         if last_id is not None:
             _, place, offset, check = last_id
-            span = Span(place + span.step, span.step, after=(place, offset, check))
+            span = span._replace(first=place + span.step, after=(place, offset, check))
         spans.append((shard_id, span))
     return spans
 

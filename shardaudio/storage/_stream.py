@@ -42,6 +42,15 @@ class PositionedStream(io.RawIOBase):
     def _end(self) -> int:
         raise NotImplementedError
 
+    def read_whole(self) -> None:
+        """A hint for a remote file that was opened to seek: it will all be read after all."""
+
+    def read_ahead(self, start: int, stop: int | None) -> None:
+        """A hint that these bytes come next, and that no others are worth fetching ahead."""
+
+    def finish(self) -> None:
+        """A hint that the reader has all that it wanted, though that may be only a part."""
+
     def readable(self) -> bool:
         return True
 
@@ -60,6 +69,12 @@ class PositionedStream(io.RawIOBase):
             raise OSError(f"negative seek position {offset}")
         self._position = offset
         return offset
+
+
+def positioned(stream: Any) -> PositionedStream | None:
+    """What lies beneath a buffered stream, if that takes hints."""
+    raw = getattr(stream, "raw", None)
+    return raw if isinstance(raw, PositionedStream) else None
 
 
 class _Adapter(io.RawIOBase):

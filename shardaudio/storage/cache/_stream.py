@@ -156,6 +156,17 @@ class CachedStream(ObjectStream):
         """The same in every epoch, whether or not there is a copy yet."""
         return identity_of(self._remote) is not None or super().seekable()
 
+    def read_whole(self) -> None:
+        self._plan = ReadPlan.WHOLE
+
+    def read_ahead(self, start: int, stop: int | None) -> None:
+        if self._attempt is None and self._direct is not None:
+            self._direct.read_ahead(start, stop)
+
+    def finish(self) -> None:
+        """Other lanes read the rest, and the copy is for them too."""
+        self._plan, self._first_passed = ReadPlan.WHOLE, 1
+
     def read_some(self, position: int, count: int) -> memoryview:
         while (claim := self._claim()) and self._attempt:
             try:

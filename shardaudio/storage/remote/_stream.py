@@ -16,6 +16,7 @@ _MOST_PIECES = 3
 _CLIENT_BYTES = 3 << 19  # aiohttp's buffer, and the chunk that passes the limit
 _GAP_BYTES = 1 << 18
 _STREAK_TO_STREAM = 4
+_STRIDE_BYTES = 1 << 20
 _JUMPS_TO_KEEP_ALL = 8
 _READ_ALL_BYTES = 8 << 20
 
@@ -84,6 +85,10 @@ class RemoteStream(ObjectStream):
         self._pieces: dict[Fetch, int] = {}  # each with the count of pieces that led up to it
         self._jumps = 0
         self._main: Fetch | None = None
+        self._reached: int | None = None
+        """Once `read_ahead` leads the main request: how far the reader has followed it."""
+        self._main_stop: int | None = None
+        self._pieces_since_main = 0
         if plan is ReadPlan.WHOLE:
             self._stream_from(0)
 
@@ -95,14 +100,42 @@ class RemoteStream(ObjectStream):
     def read_some(self, position: int, count: int) -> memoryview:
         if self._main is not None and not self._main.keeps_all:
             self._main.limit = self._main_limit
-        return self._fetch_for(position, count).read(position)
+        fetch = self._fetch_for(position, count)
+        data = fetch.read(position)
+        if fetch is self._main and self._reached is not None:
+            self._reached, self._pieces_since_main = max(self._reached, position + len(data)), 0
+        return data
+
+    def read_whole(self) -> None:
+        self._plan = ReadPlan.WHOLE
+        if self._main is None:
+            self._stream_from(0)
+
+    def read_ahead(self, start: int, stop: int | None) -> None:
+        self._plan, self._reached = ReadPlan.PARTS, start
+        if start != stop and not (
+            self._main and self._main.covers(start) and self._main_stop == stop
+        ):
+            self._main_stop = stop
+            self._stream_from(start)
+
+    def _is_led_to(self, position: int) -> bool:
+        """A look at another column, far ahead, must not make the main request drop its bytes."""
+        return self._reached is None or position <= self._reached + _STRIDE_BYTES
+
+    def _has_left_main(self, position: int) -> bool:
+        """Whether the reader now runs on elsewhere, within the bytes that it has announced."""
+        is_announced = self._main_stop is None or position < self._main_stop
+        is_led = self._reached is not None and self._main is not None
+        return is_led and is_announced and self._pieces_since_main >= _STREAK_TO_STREAM
 
     def _fetch_for(self, position: int, count: int) -> Fetch:
         for fetch in (*self._pieces, self._main):
             if fetch is not None and fetch.job.is_inherited:
                 self._main, self._pieces = None, {}
                 break
-            if fetch is not None and fetch.covers(position):
+            is_usable = fetch is not self._main or self._is_led_to(position)
+            if fetch is not None and is_usable and fetch.covers(position):
                 return fetch
         if self._remote.has_ranges is False:
             return self._stream_from(position)
@@ -111,7 +144,8 @@ class RemoteStream(ObjectStream):
             if 0 <= position - (piece.stop or 0) <= gap:
                 streak = self._pieces.pop(piece) + 1
                 piece.close()
-                if streak >= _STREAK_TO_STREAM and self._plan is not ReadPlan.PARTS:
+                may_stream = self._plan is not ReadPlan.PARTS or self._has_left_main(position)
+                if streak >= _STREAK_TO_STREAM and may_stream:
                     return self._stream_from(position)
                 return self._add_piece(position, count, streak)
         self._jumps += 1
@@ -123,7 +157,8 @@ class RemoteStream(ObjectStream):
     def _stream_from(self, position: int, keeps_all: bool = False) -> Fetch:
         if self._main is not None:
             self._main.close()
-        self._main = Fetch(self._remote, position, None, self._main_limit, keeps_all)
+        self._main = Fetch(self._remote, position, self._main_stop, self._main_limit, keeps_all)
+        self._reached = None if self._reached is None else position
         return self._main
 
     def _add_piece(self, position: int, count: int, streak: int) -> Fetch:
@@ -134,6 +169,7 @@ class RemoteStream(ObjectStream):
         stop = position + max(count, _PIECE_BYTES << min(streak, 7))
         piece = Fetch(self._remote, position, stop, self._share.memory // 16)
         self._pieces[piece] = streak
+        self._pieces_since_main += 1
         return piece
 
     def close(self) -> None:

@@ -1,0 +1,1 @@
+"""Parquet and Arrow, in which a row is a sample. Start with `_archive.py`."""

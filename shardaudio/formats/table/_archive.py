@@ -1,0 +1,185 @@
+"""Parquet and Arrow as shards. A row is a sample, and its number is its place.
+
+Its members are its clips and `meta`, which is a dict in a sample and JSON where bytes are needed.
+This module alone can be imported without pyarrow.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+import sys
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, TYPE_CHECKING, Any
+
+from ..._importing import importing
+from ...errors import ShardError
+from ...storage._stream import positioned
+from .._archive import Archive, Arrange, MemberError
+from .._groups import Group
+from .._keys import ColumnChoice, MemberName, Naming, PlacedName
+from .._samples import IsWanted, LanePart, Mark, Results, samples_of
+from .._text import to_json
+
+if TYPE_CHECKING:
+    from ._rows import TableRow, TableRows
+    from ._table import Table
+
+_COLUMN_BITS = 20
+
+
+def _after_hooks(name: MemberName, naming: Naming) -> MemberName | None:
+    """Only a name that `rename_files` has changed is split as a file's would be."""
+    if naming.rename_files and naming.rename_files(name.path) != name.path:
+        renamed = naming.parse(name.path)
+        return renamed._replace(field="meta") if renamed and name.field == "meta" else renamed
+    return name if not naming.select_files or naming.select_files(name.path) else None
+
+
+class _TableArchive(Archive):
+    regroups = True
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(stream)
+        try:
+            with importing:
+                from ._rows import TableRows
+                from ._table import TableFile, as_damage
+
+                table_class = self._table_class()
+        except ModuleNotFoundError:
+            raise ShardError(
+                "it is Parquet or Arrow, which needs pyarrow: pip install 'shardaudio[parquet]'"
+            ) from None
+        with as_damage():
+            self._table = table_class(TableFile(stream))
+        self._rows_class = TableRows
+        self._rows: dict[ColumnChoice, TableRows] = {}
+        self._lane: LanePart | None = None
+        self._value: Any = None
+        self._label = ""
+
+    @staticmethod
+    @abstractmethod
+    def _table_class() -> type[Table]: ...
+
+    def _rows_for(self, choice: ColumnChoice) -> TableRows:
+        if choice not in self._rows:
+            self._rows[choice] = self._rows_class(self._table, choice, self.url)
+        return self._rows[choice]
+
+    def move_to(self, stream: IO[bytes]) -> bool:
+        self.stream = self._table.file.stream = stream
+        self._value = None
+        return True
+
+    def drop_buffers(self) -> None:
+        for rows in list(self._rows.values()):
+            rows.kept_cursor = None
+
+    def take_part(self, lane: LanePart) -> None:
+        self._lane = lane
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        return (json.loads(to_json(row)) for row in self._rows_for(ColumnChoice()).labels())
+
+    def names(self, arrange: Arrange) -> Iterator[str]:
+        return (name.path for name in self.members(Naming(keep_keyless=True)))
+
+    def members(self, naming: Naming) -> Iterator[MemberName]:
+        for row in self._rows_for(naming.choice).read(itertools.count(), sys.maxsize):
+            yield from self._members_of(row, naming)
+
+    def read(self) -> bytes:
+        if isinstance(self._value, MemberError):
+            raise MemberError(*self._value.args, member=self.member_path)
+        return self._value if isinstance(self._value, bytes) else to_json(self._value)
+
+    def member_identity(self) -> tuple[int, bytes]:
+        """A clip is the same member whatever `key_column` and `columns` say, and `meta` is not."""
+        return self.member_number, f"{self._label} {len(self.read())}".encode()
+
+    def mark_offset(self) -> int:
+        return self._table.shortcut
+
+    def _members_of(self, row: TableRow, naming: Naming) -> Iterator[MemberName]:
+        """Those who keep keyless files want files, whose names must give their keys back."""
+        as_files = naming.keep_keyless
+        key = naming.key_for_file(row.key) if as_files else row.key
+        meta = ("json" if as_files else "meta", row.meta, "meta" + naming.choice.describe())
+        for number, (field, self._value, self._label) in enumerate([*row.clips, meta]):
+            field = field.lower().replace("/", "_") if as_files else field
+            self.member_path = f"{key}.{'json' if field == 'meta' else field}"
+            self.member_number = row.place << _COLUMN_BITS | number
+            name = MemberName(self.member_path, key, field)
+            chosen = name if isinstance(row.meta, MemberError) else _after_hooks(name, naming)
+            if chosen:
+                yield PlacedName.of(chosen, row.place)
+
+    def _groups_of(self, rows: Iterable[TableRow], naming: Naming) -> Iterator[Group]:
+        for row in rows:
+            group = Group(row.place, row.key)
+            for name in self._members_of(row, naming):
+                group.key = name.key if not group.names else group.key
+                group.names.append(name)
+                try:
+                    group.data.append(self._checked_value(naming.keep_keyless))
+                except MemberError as error:
+                    group.error = ShardError(*error.args, member=name.path)
+            yield group
+
+    def _checked_value(self, as_bytes: bool) -> Any:
+        if as_bytes or self.is_damaged or isinstance(self._value, MemberError):
+            data = self.read_checked()
+        return data if as_bytes else self._value
+
+    def groups(self, naming: Naming, start: Mark, is_wanted: IsWanted) -> Iterator[Group]:
+        rows = self._rows_for(naming.choice)
+        if self._lane is None:
+            found = rows.read(filter(is_wanted, rows.places(start[0])), sys.maxsize)
+        else:
+            divisions, after = self._lane
+            own = rows.of_lane(divisions)
+            found = rows.read(range(max(own.start, start[0]), own.stop), own.stop)
+            if after is not None and after < own.start:
+                found = itertools.chain(rows.read([after], 0), found)
+            elif after is not None and after >= own.stop:
+                found = rows.read([after], 0)
+        yield from self._groups_of(found, naming)
+        rows.finish()
+        if raw := positioned(self.stream):
+            raw.finish()
+
+    def pick(self, naming: Naming, origin: Mapping[str, str], marks: Sequence[Mark]) -> Results:
+        """Only an index gives a mark an offset, which is a shortcut to the row's largest blob."""
+        places = [place for place, _ in marks]
+        rows = self._rows_for(naming.choice)
+        rows.require(places[-1])
+        found = [rows.pick(*marks[0])] if len(marks) == 1 else rows.read(places, places[-1] + 1)
+        return samples_of(self._groups_of(found, naming), origin)
+
+
+class ParquetArchive(_TableArchive):
+    @staticmethod
+    def recognizes(head: bytes) -> bool:
+        return bool(re.match(rb"PAR1([^ -~\t\r\n]|\Z)|PARE..\x00\x00", head, re.DOTALL))
+
+    @staticmethod
+    def _table_class() -> type[Table]:
+        from ._parquet import ParquetTable
+
+        return ParquetTable
+
+
+class ArrowArchive(_TableArchive):
+    @staticmethod
+    def recognizes(head: bytes) -> bool:
+        return bool(re.match(rb"ARROW1(\x00|\Z)|\xff{4}(...\x00|.{0,3}\Z)", head, re.DOTALL))
+
+    @staticmethod
+    def _table_class() -> type[Table]:
+        from ._arrow import ArrowTable
+
+        return ArrowTable
