@@ -7,12 +7,12 @@ from typing import Any
 
 from ..errors import LabelError
 from ..storage._redact import without_queries
-from ._columns import name_in
+from ._columns import columns_of, name_in, plain
 from ._match import Match
 
 
 def merge(earlier: dict[str, Any], match: Match) -> dict[str, Any]:
-    """No value of the earlier row gives way to another."""
+    """Only a recording's id and duration give way, to those of its segment."""
     row = match.row.values
     merged = (type(row) if type(earlier) is dict else type(earlier))(earlier)
     for column, value in row.items():
@@ -27,6 +27,12 @@ def merge(earlier: dict[str, Any], match: Match) -> dict[str, Any]:
             and name_in(old) == name_in(row[match.column])
         ):
             merged[column] = value  # The recording's id lives on in the column that it matched.
+        elif (
+            match.has_span
+            and plain(column) == "duration"
+            and columns_of(earlier).times == (column,)
+        ):
+            merged[column] = value  # That was the recording's.
         else:
             raise LabelError(
                 f"its {column} is {_shown(value)}, but its shard or an earlier join() gave "

@@ -68,6 +68,9 @@ class Window(PositionedStream):
         self._position += len(data)
         return data
 
+    def read_at(self, offset: int, count: int) -> bytes:
+        return self._ranges.read_at(self._start + offset, count)
+
     def readall(self) -> bytes:
         return self.read()
 

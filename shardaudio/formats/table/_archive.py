@@ -46,20 +46,20 @@ class _TableArchive(Archive):
         try:
             with importing:
                 from ._rows import TableRows
-                from ._table import TableFile, as_damage
+                from ._table import TableFile, as_end_of_shard
 
                 table_class = self._table_class()
         except ModuleNotFoundError:
             raise ShardError(
                 "it is Parquet or Arrow, which needs pyarrow: pip install 'shardaudio[parquet]'"
             ) from None
-        with as_damage():
+        with as_end_of_shard():
             self._table = table_class(TableFile(stream))
         self._rows_class = TableRows
         self._rows: dict[ColumnChoice, TableRows] = {}
         self._lane: LanePart | None = None
         self._value: Any = None
-        self._label = ""
+        self._column, self._choice = "", ColumnChoice()
 
     @staticmethod
     @abstractmethod
@@ -72,7 +72,7 @@ class _TableArchive(Archive):
 
     def move_to(self, stream: IO[bytes]) -> bool:
         self.stream = self._table.file.stream = stream
-        self._value = None
+        self._value, self._table.find_shortcut = None, int
         return True
 
     def drop_buffers(self) -> None:
@@ -99,17 +99,18 @@ class _TableArchive(Archive):
 
     def member_identity(self) -> tuple[int, bytes]:
         """A clip is the same member whatever `key_column` and `columns` say, and `meta` is not."""
-        return self.member_number, f"{self._label} {len(self.read())}".encode()
+        label = self._column or self._choice.describe()
+        return self.member_number, f"{label} {len(self.read())}".encode()
 
     def mark_offset(self) -> int:
-        return self._table.shortcut
+        return self._table.find_shortcut()
 
     def _members_of(self, row: TableRow, naming: Naming) -> Iterator[MemberName]:
         """Those who keep keyless files want files, whose names must give their keys back."""
-        as_files = naming.keep_keyless
+        as_files, self._choice = naming.keep_keyless, naming.choice
         key = naming.key_for_file(row.key) if as_files else row.key
-        meta = ("json" if as_files else "meta", row.meta, "meta" + naming.choice.describe())
-        for number, (field, self._value, self._label) in enumerate([*row.clips, meta]):
+        meta = ("json" if as_files else "meta", row.meta, "")
+        for number, (field, self._value, self._column) in enumerate([*row.clips, meta]):
             field = field.lower().replace("/", "_") if as_files else field
             self.member_path = f"{key}.{'json' if field == 'meta' else field}"
             self.member_number = row.place << _COLUMN_BITS | number

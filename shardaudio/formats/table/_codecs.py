@@ -5,22 +5,24 @@ Writers put up to 1,024 clips in a page, and pyarrow would hold that several tim
 
 from __future__ import annotations
 
+import re
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 
+from ...errors import StorageError
 from ._table import Read, ReadStream, damaged
 from ._thrift import read_varint
 
-CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "ZSTD", "BROTLI", "LZ4")
-"""As pyarrow names them. "LZ4" is the format's LZ4_RAW."""
+CODECS = {0: "UNCOMPRESSED", 1: "SNAPPY", 2: "GZIP", 4: "BROTLI", 6: "ZSTD", 7: "LZ4"}
 PIECE_BYTES = 1 << 18
 """A multiple of the 64 KiB that Snappy's writers compress apart from each other."""
 _HELD_BYTES = 16 << 20
 _WINDOW_BYTES = 1 << 16
 _MANY_TAGS = 1000
+_LONG_COPIES = re.compile(rb"(?:\xfe..)+", re.DOTALL)  # of 64 bytes each, as in FLAC's padding
 _LZ4_END = b"\xc0" + bytes(12)  # A block has to end in literals.
 
 Piece = tuple[bytes | pa.Buffer, int | None]
@@ -37,7 +39,13 @@ def hold(pieces: Iterable[bytes | pa.Buffer]) -> Read:
 
     weakref.finalize(read, file.close)
     for piece in pieces:
-        file.write(piece)
+        try:
+            file.write(piece)
+        except OSError as error:
+            raise StorageError(
+                f"a large page cannot be kept in the temporary folder ({error}). Name a writable "
+                "folder with room for it in TMPDIR."
+            ) from None
     return read
 
 
@@ -59,6 +67,9 @@ class Unpacked:
         self.origin = None
         if self._held is not None:
             return self._held(offset, count)
+        if (skip := offset - self._start) + count <= len(self._piece):
+            self.origin = None if self._stored_at is None else (self._stored_at, skip)
+            return self._piece[skip : skip + count].tobytes()
         parts: list[memoryview] = []
         while count:
             if (skip := offset - self._start) >= len(self._piece):
@@ -110,7 +121,10 @@ def unsnap(read: Read, at: int, stop: int, wanted: int) -> tuple[pa.Buffer, int,
             data += read(at + len(data), max(more, 0))
         tag = data[used]
         tags += 1
-        if tag & 3 == 1:
+        if tag == 0xFE and (run := _LONG_COPIES.match(data, used)):
+            count = min((run.end() - used) // 3, -((size - wanted) // 64))
+            used, size = used + 3 * count, size + 64 * count
+        elif tag & 3 == 1:
             used, size = used + 2, size + (tag >> 2 & 7) + 4
         elif tag & 3:
             used, size = used + (3 if tag & 3 == 2 else 5), size + (tag >> 2) + 1

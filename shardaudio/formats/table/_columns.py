@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..._limits import JSON_DEPTH, NAME_LENGTH
+from ..._limits import JSON_DEPTH, MEMBER_BYTES, NAME_LENGTH
 from ...audio._encode import float_wav
 from ...audio._probe import extension_of, has_audio_extension
 from ...errors import AudioError, SampleError, ShardError
@@ -108,6 +108,9 @@ class ColumnRoles:
         self.projection = Projection([it for it in others if it not in paths], blobs, paths)
         self._meta = [name for name in self.chosen if name not in self.audio]
         self.has_path = has_path
+        self._floats = {name for name in self.audio if _is_floats(types[name])}
+        self._lists = {name for name in self.audio if is_list(types[name])} - self._floats
+        self._binaries = {name for name in self.audio if is_binary(types[name])}
 
     def _is_other_media(self, name: str) -> bool:
         return self._features.get(name) in ("Image", "Video", "Pdf", "Nifti")
@@ -159,16 +162,16 @@ class ColumnRoles:
 
     def clips_of(self, row: dict[str, Any], name: str) -> list[tuple[str, bytes]]:
         """The fields and data of the members that an audio column gives. A null gives none."""
-        kind, has_several = self._types[name], len(self.audio) > 1
-        if is_list(kind) and not _is_floats(kind):
+        has_several = len(self.audio) > 1
+        if name in self._lists:
             clips = [(f"{name}.{number}.", clip) for number, clip in enumerate(row[name] or ())]
         else:
             clips = [(f"{name}." if has_several else "", row[name])]
-        path = row.get(self._path or "") if is_binary(kind) and not has_several else None
+        path = row.get(self._path or "") if name in self._binaries and not has_several else None
         members = []
         for prefix, clip in clips:
             if not isinstance(clip, dict):
-                clip = {"array" if _is_floats(kind) else "bytes": clip, "path": path}
+                clip = {"array" if name in self._floats else "bytes": clip, "path": path}
             if data := self._data_of(clip, row, name):
                 extension = extension_of(data, str(clip.get("path") or name)) or "audio"
                 members.append((prefix + extension, data))
@@ -176,6 +179,7 @@ class ColumnRoles:
 
     def _data_of(self, clip: dict[str, Any], row: dict[str, Any], name: str) -> bytes | None:
         if data := clip.get("bytes"):
+            MEMBER_BYTES.check(len(data), "it has {} bytes", MemberError)
             return bytes(data)
         if clip.get("array") is not None:
             rates = [*(clip.get(it) for it in _RATES), row.get(self._rate or "")]

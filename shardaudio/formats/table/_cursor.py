@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._archive import MemberError
-from ._table import Projection, RowBlock, Table, as_damage, damaged
+from ._table import Projection, RowBlock, Table, as_damage, as_end_of_shard, damaged
 
 _ROWS_AT_ONCE = 256
 
@@ -20,7 +20,7 @@ class GroupError(MemberError):
 
 def has_row(table: Table, row: int) -> bool:
     if row >= table.starts[-1]:
-        with as_damage():
+        with as_end_of_shard():
             while row >= table.starts[-1] and table.find_more():
                 pass
     return row < table.starts[-1]

@@ -9,10 +9,9 @@ from __future__ import annotations
 import bisect
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ..._limits import HEADER_BYTES, check_ratio, check_unpacked
@@ -23,9 +22,9 @@ from ._thrift import read_struct, read_varint
 
 _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
 _DETAILS = {_DATA: 5, _DICTIONARY: 7, _DATA_V2: 8}
-_PLAIN, _RLE, _FROM_DICTIONARY = 0, 3, (2, 8)
-_ENCODINGS = {"PLAIN", "RLE", "BIT_PACKED", "PLAIN_DICTIONARY", "RLE_DICTIONARY"}
-_SKIP_BITS = 20
+_PLAIN, _RLE, _BIT_PACKED, _FROM_DICTIONARY = 0, 3, 4, (2, 8)
+_ENCODINGS = {_PLAIN, _RLE, _BIT_PACKED, *_FROM_DICTIONARY}
+_SKIP_BITS, _SPARE_BYTES = 20, 66 << 10
 
 
 class Page(NamedTuple):
@@ -39,19 +38,33 @@ class Page(NamedTuple):
     """The fields of its kind's header. The first is the number of values."""
 
 
+class ChunkFacts(NamedTuple):
+    """What the footer says of a chunk."""
+
+    start: int
+    size: int
+    unpacked_size: int
+    codec: str
+    is_plain: bool
+    """Whether `ByteColumn` knows its codec and encodings."""
+
+    @classmethod
+    def of(cls, fields: dict[int, Any]) -> ChunkFacts:
+        """From the fields of a ColumnMetaData, by their numbers in parquet.thrift."""
+        start = min(filter(None, (fields[9], fields.get(11))), default=0)
+        codec = CODECS.get(fields[4], "")
+        is_plain = bool(codec) and _ENCODINGS.issuperset(fields[2])
+        return cls(start, fields[7], max(fields[6], 8 * fields[5]), codec, is_plain)
+
+
 class Chunk:
     """It learns its pages as they are needed, and holds each against our limits."""
 
-    def __init__(self, column: pq.ColumnChunkMetaData, file_size: int) -> None:
-        self.start: int = column.data_page_offset
-        if column.has_dictionary_page and column.dictionary_page_offset:
-            self.start = min(column.dictionary_page_offset, self.start or file_size)
-        self.size: int = column.total_compressed_size
-        self.stop, self.codec = self.start + self.size, column.compression
+    def __init__(self, facts: ChunkFacts, file_size: int) -> None:
+        self.start, self.size, self.unpacked_size, self.codec, self.is_plain = facts
+        self.stop = self.start + self.size
         if not 0 < self.start <= self.stop <= file_size:
             raise damaged("its footer puts a column outside the file")
-        self.unpacked_size = max(column.total_uncompressed_size, 8 * column.num_values)
-        self.is_plain = self.codec in CODECS and _ENCODINGS.issuperset(column.encodings)
         self.dictionary: Page | None = None
         self.pages: list[Page] = []
         self.ends: list[int] = []
@@ -76,7 +89,7 @@ def _read_header(read: Read, at: int, stop: int) -> Page:
     count = 256
     while True:  # Some writers put a page's least and greatest value into its header.
         try:
-            fields, length = read_struct(read(at, min(count, stop - at)))
+            fields, length = read_struct(read(at, min(count, stop - at)), {5: {}, 7: {}, 8: {}})
             break
         except IndexError:
             if count >= stop - at:
@@ -128,7 +141,7 @@ class _OpenPage:
         elif stored_size != self._size:
             raise damaged("a page states two sizes")
         self._starts = [0]
-        self.shortcut = 0
+        self._origin: tuple[int, int] | None = None
 
     def numbers(self, deepest_level: int) -> tuple[list[int], bool]:
         """Each row's number among the values, or -1 for a null; and whether of the dictionary."""
@@ -156,15 +169,15 @@ class _OpenPage:
         return numbers.tolist(), encoding != _PLAIN
 
     def value(self, number: int) -> bytes:
-        starts, read = self._starts, self._read
+        starts, read, self._origin = self._starts, self._read, None
         while len(starts) <= number + 1:
             starts.append(starts[-1] + 4 + int.from_bytes(read(starts[-1], 4), "little"))
-            self.shortcut = self._shortcut(starts[-2]) if len(starts) == number + 2 else 0
+            self._origin = self._unpacked.origin if self._unpacked else (starts[-2], 0)
         return read(starts[number] + 4, starts[number + 1] - starts[number] - 4)
 
-    def _shortcut(self, offset: int) -> int:
-        """For `value_at`: where to start unpacking in the file, and how much to pass over."""
-        origin = self._unpacked.origin if self._unpacked else (offset, 0)
+    def shortcut(self) -> int:
+        """To the last value: where to start unpacking in the file, and how much to pass over."""
+        origin = self._origin
         is_as_column = (self._unpacked is None) == (self._codec == "UNCOMPRESSED")
         if not (origin and is_as_column and self._page.crc is None) or origin[1] >> _SKIP_BITS:
             return 0
@@ -183,12 +196,19 @@ def _checked(stored: Read, page: Page) -> Iterator[bytes]:
 def value_at(chunk: Chunk, read: Read, shortcut: int) -> bytes:
     """The value for which `ByteColumn` gave this shortcut, without a look at any page."""
     at, skip = divmod(shortcut, 1 << _SKIP_BITS)
-    stored = within(read, at, chunk.stop - at)
+    size, held = chunk.stop - at, bytearray()
+
+    def fetch(offset: int, count: int) -> bytes:
+        """Each read may be a request, so it takes enough for Snappy's last tag too."""
+        if offset + count > len(held):
+            held.extend(read(at + len(held), min(offset + count + _SPARE_BYTES, size) - len(held)))
+        return bytes(memoryview(held)[offset : offset + count])
 
     def unpacked(offset: int, count: int) -> bytes:
         if chunk.codec == "UNCOMPRESSED":
-            return stored(offset, count)
-        return bytes(unsnap(stored, 0, chunk.stop - at, offset + count)[0][offset : offset + count])
+            return within(fetch, 0, size)(offset, count)
+        piece = unsnap(within(fetch, 0, size), 0, size, offset + count)[0]
+        return bytes(piece[offset : offset + count])
 
     return unpacked(skip + 4, int.from_bytes(unpacked(skip, 4), "little"))
 
@@ -201,7 +221,6 @@ class ByteColumn:
         self._rows, self._numbers = range(0), list[int]()
         self._page: _OpenPage | MemberError | None = None
         self._dictionary: _OpenPage | None = None
-        self.shortcut = 0
 
     def value(self, row: int) -> bytes | None:
         if row not in self._rows:
@@ -209,12 +228,11 @@ class ByteColumn:
         if not isinstance(self._page, _OpenPage):
             raise MemberError(str(self._page))
         if (number := self._numbers[row - self._rows.start]) < 0:
-            self.shortcut = 0
             return None
-        self._page.shortcut = 0
-        data = self._page.value(number)
-        self.shortcut = self._page.shortcut
-        return data
+        return self._page.value(number)
+
+    def shortcut(self) -> int:
+        return self._page.shortcut() if isinstance(self._page, _OpenPage) else 0
 
     def _turn_to(self, row: int) -> None:
         chunk = self._chunk

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from ..._limits import DECOMPRESSED_BYTES, HEADER_BYTES, check_ratio
 from ...errors import ShardError, TruncatedShardError
-from ._pages import ByteColumn, Chunk, value_at
+from ._pages import ByteColumn, Chunk, ChunkFacts, value_at
 from ._table import (
     SMALL_GROUP_BYTES,
     Cells,
@@ -30,7 +30,7 @@ from ._table import (
     is_binary,
     without_extension_types,
 )
-from ._thrift import read_varint
+from ._thrift import read_struct, read_varint
 
 _MAGIC = b"PAR1"
 _SCHEMA_KEY = b"\x0cARROW:schema\x18"  # with its length, and the start of the value
@@ -38,7 +38,7 @@ _BUFFER_BYTES = 1 << 16
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 2 << 20
 
 
-def _read_footer(file: TableFile) -> pq.FileMetaData:
+def _read_footer(file: TableFile) -> bytes:
     tail = file.read_at(file.size - 8, 8) if file.size >= 12 else b""
     if tail.endswith(b"PARE"):
         raise ShardError("it is an encrypted Parquet file. Write it again without encryption.")
@@ -54,8 +54,7 @@ def _read_footer(file: TableFile) -> pq.FileMetaData:
     start, *others = file.read_at(file.size - 8 - length, length).split(_SCHEMA_KEY)
     parts = [start, *map(_with_plain_schema, others)]
     # Thrift has other ways to spell that key, which no writer uses.
-    footer = _SCHEMA_KEY.join(part.replace(b"ARROW:schema", b"ARROW:unread") for part in parts)
-    return pq.read_metadata(pa.BufferReader(_MAGIC + footer + tail))
+    return _SCHEMA_KEY.join(part.replace(b"ARROW:schema", b"ARROW:unread") for part in parts)
 
 
 def _with_plain_schema(data: bytes) -> bytes:
@@ -102,9 +101,14 @@ class _CheckedChunks:
 class ParquetTable(Table):
     def __init__(self, file: TableFile) -> None:
         super().__init__(file)
-        self._footer = footer = _read_footer(file)
+        data = _read_footer(file)
+        whole = _MAGIC + data + len(data).to_bytes(4, "little") + _MAGIC
+        self._footer = footer = pq.read_metadata(pa.BufferReader(whole))
         self.schema = pq.ParquetFile(pa.BufferReader(b""), metadata=footer).schema_arrow
-        counts = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
+        # To ask pyarrow about a damaged chunk would abort the process.
+        groups = read_struct(data, {4: {1: {3: {2: {}}}}})[0][4]
+        self._facts = [[ChunkFacts.of(chunk[3]) for chunk in group[1]] for group in groups]
+        counts = [group[3] for group in groups]
         if min(counts, default=0) < 0 or sum(counts) != footer.num_rows:
             raise damaged("its footer's counts of rows disagree")
         check_ratio("its list of rows", 8 * footer.num_rows, file.size, ShardError)
@@ -128,8 +132,7 @@ class ParquetTable(Table):
         return self._leaf_of(name, "bytes") if inner is not None and is_binary(inner) else None
 
     def _chunks(self, group: int, leaves: list[int]) -> dict[int, Chunk]:
-        column = self._footer.row_group(group).column
-        return {leaf: Chunk(column(leaf), self.file.size) for leaf in leaves}
+        return {leaf: Chunk(self._facts[group][leaf], self.file.size) for leaf in leaves}
 
     def blocks(self, group: int, stop: int, columns: Projection) -> Iterator[RowBlock]:
         leaves = [leaf for name in columns.values + columns.blobs for leaf in self._leaves[name]]
@@ -158,8 +161,7 @@ class ParquetTable(Table):
     def _plan_reading(self, group: int, stop: int, chunks: dict[int, Chunk]) -> Read:
         """Have storage fetch ahead what this lane will read, and nothing else."""
         start, end = min(it.start for it in chunks.values()), max(it.stop for it in chunks.values())
-        stored = self._footer.row_group(group)
-        whole = sum(stored.column(n).total_compressed_size for n in range(stored.num_columns))
+        whole = sum(facts.size for facts in self._facts[group])
         is_dense = 10 * sum(it.size for it in chunks.values()) >= 9 * max(whole, end - start)
         largest = max(chunks.values(), key=lambda chunk: chunk.size)
         first, after = self.starts[group : group + 2]
@@ -183,7 +185,7 @@ class ParquetTable(Table):
             if self.shortcut:
                 return value_at(chunk, read, self.shortcut)
             data = column.value(row)
-            self.shortcut = column.shortcut
+            self.find_shortcut = int if data is None else column.shortcut
             return data
 
         return value if has_shortcuts else column.value

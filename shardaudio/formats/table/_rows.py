@@ -18,7 +18,7 @@ from .._keys import ColumnChoice
 from .._samples import Division, missing_sample_error
 from ._columns import ColumnRoles
 from ._cursor import GroupError, RowCursor, has_row
-from ._table import Projection, Table
+from ._table import Projection, Table, as_end_of_shard
 
 _FINGERPRINT_BYTES = 4096
 
@@ -60,7 +60,8 @@ def rows_of_lane(starts: Sequence[int], divisions: Sequence[Division]) -> range:
 class TableRows:
     def __init__(self, table: Table, choice: ColumnChoice, shard: str) -> None:
         self._table, self._shard = table, shard
-        self._roles = ColumnRoles(table, choice)
+        with as_end_of_shard():
+            self._roles = ColumnRoles(table, choice)
         self.kept_cursor: RowCursor | None = None
         """That of `pick`. It holds the pages of the last row, whose neighbours then cost little."""
 
@@ -109,18 +110,19 @@ class TableRows:
                 yield row
 
     def _row(self, cursor: RowCursor, place: int, shortcut: int = 0) -> TableRow:
-        roles, columns, key = self._roles, self._roles.projection, ""
-        self._table.shortcut = shortcut
+        roles, columns, row = self._roles, self._roles.projection, {}
+        self._table.shortcut, self._table.find_shortcut = shortcut, int
         try:
             row = cursor.values(place)
-            with contextlib.suppress(MemberError):  # For the error, should a blob be bad.
-                key = roles.key_of(row)
             for name in columns.paths + columns.blobs:
                 row[name] = cursor.cell(place, name)
             key = roles.key_of(row) or f"{self._name}-{place}"
             clips = [(*clip, name) for name in roles.audio for clip in roles.clips_of(row, name)]
             return TableRow(place, key, clips, roles.meta_of(row))
         except MemberError as error:
+            key = ""
+            with contextlib.suppress(MemberError):
+                key = roles.key_of(row)
             return TableRow(place, key or f"{self._name}-{place}", [], error)
 
     def labels(self) -> Iterator[dict[str, Any]]:

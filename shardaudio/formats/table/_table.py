@@ -16,8 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..._limits import MEMBER_BYTES
-from ...errors import ShardAudioError
-from ...storage._stream import PositionedStream, positioned
+from ...errors import ShardAudioError, ShardError
+from ...storage._ranges import Window
+from ...storage._stream import BUFFER_BYTES, PositionedStream, positioned
 from .._archive import NO_MEMORY, MemberError
 
 SMALL_GROUP_BYTES = 4 << 20
@@ -46,6 +47,16 @@ def as_damage() -> Iterator[None]:
         raise damaged(error) from None
 
 
+@contextlib.contextmanager
+def as_end_of_shard() -> Iterator[None]:
+    """As `as_damage`, where more than some rows is lost."""
+    try:
+        with as_damage():
+            yield
+    except MemberError as error:
+        raise ShardError(*error.args) from None
+
+
 def without_extension_types(schema: bytes) -> bytes:
     """An encoded Arrow schema, in which each column has just the type that it is stored as.
 
@@ -65,6 +76,8 @@ class TableFile:
     def read_at(self, offset: int, count: int) -> bytes:
         if not 0 <= offset <= offset + count <= self.size:
             raise damaged("it refers to bytes outside the file")
+        if count >= BUFFER_BYTES and isinstance(raw := positioned(self.stream), Window):
+            return raw.read_at(offset, count)  # The buffer would make two requests of it.
         self.stream.seek(offset)
         return self.stream.read(count)
 
@@ -129,10 +142,9 @@ class RowBlock(NamedTuple):
 class Table(ABC):
     schema: pa.Schema
     shortcut = 0
-    """A number by which the largest blob of the current row is found at once, or 0.
-
-    Whoever reads a row sets it to what is known, and the table to what it has learned.
-    """
+    """Set by whoever reads a row: a number that leads straight to its largest blob, or 0."""
+    find_shortcut: Callable[[], int] = int
+    """Gives that number for the last row that was read without one."""
 
     def __init__(self, file: TableFile) -> None:
         self.file = file
