@@ -65,9 +65,12 @@ class ShardReader:
 
     def read(self, shard: Id, url: str, span: Span) -> Reading:
         """Fetching starts now, and reading at the first `next`."""
-        if span.after is None and not span.divisions:
+        if not self._will_seek(span):
             self.opener.expect(url)
         return self._read(shard, url, span, self.opener.look_for_index(url))
+
+    def _will_seek(self, span: Span) -> bool:
+        return bool(span.after or span.divisions) or self._naming.choice.columns is not None
 
     def _read(self, shard: Id, url: str, span: Span, index: IndexLookup | None) -> Reading:
         """After a resume, the sample `span.after` is read once more, to see that it is there."""
@@ -82,7 +85,7 @@ class ShardReader:
 
         lane = LanePart(divisions, after[0] if after else None) if divisions else None
         try:
-            with self.opener.open(url, will_seek=bool(after or lane)) as stream:
+            with self.opener.open(url, will_seek=self._will_seek(span)) as stream:
                 origin = self._origin(url)
                 results = read_shard(
                     stream,

@@ -1,6 +1,7 @@
 """Cuts, changed bytes and claims, in Parquet and Arrow."""
 
 import contextlib
+import io
 import random
 import tracemalloc
 
@@ -19,6 +20,8 @@ from support.tables import (
 )
 
 import shardaudio as sa
+from shardaudio.formats._keys import Naming
+from shardaudio.index._reading import read_shard
 
 ROWS = rows_of(9)
 KEYS = [row["id"] for row in ROWS]
@@ -97,6 +100,22 @@ def test_an_index_gives_checksums_to_a_file_without(make, tmp_path):
     for key in ("u002", "u007"):
         with pytest.raises(sa.ShardError, match="CRC"):
             sa.Shards(url)[key]
+
+
+@pytest.mark.parametrize("failure", [sa.StorageError, KeyboardInterrupt])
+@pytest.mark.parametrize("column", ["audio", "text"])
+def test_a_failure_beneath_pyarrow_is_not_taken_for_damage(failure, column):
+    class Failing(io.BytesIO):
+        def read(self, count=-1):
+            if 3_000_000 < self.tell() < 4_000_000:
+                raise failure
+            return super().read(count)
+
+    rows = [{column: row["audio"]} for row in noise_rows(50, 100_000)]
+    rows = rows if column == "audio" else [{column: row[column].hex()} for row in rows]
+    data = parquet_bytes(rows, compression="zstd", use_dictionary=False, write_batch_size=4)
+    with pytest.raises(failure):
+        list(read_shard(Failing(data), Naming(), {}))
 
 
 def test_text_that_is_no_utf8_costs_its_row(tmp_path):

@@ -49,6 +49,11 @@ def batches(urls, **options):
     return sa.WebDataset(urls, seed=1, interleave=2, **options).shuffle(5).audio_batches(3)
 
 
+def served(data):
+    """With an ETag that costs no hashing."""
+    return Remote("http", {"a": data}, etag=lambda request: [("ETag", '"1"')])
+
+
 def lanes(url, count, **options):
     return [sa.WebDataset(url, rank=rank, world_size=count, **options) for rank in range(count)]
 
@@ -149,15 +154,28 @@ def test_it_reads_from_the_hub(monkeypatch):
 @pytest.mark.parametrize("group", [4, 24])
 def test_a_lane_fetches_only_its_own_row_groups(form, group):
     data = FORMS[form](NOISE, group)
-    with Remote("http", {"a": data}) as remote:
+    with served(data) as remote:
         for rank, lane in enumerate(lanes(remote.url("a"), 4)):
             assert contents(lane) == samples_for(NOISE[24 * rank :][:24])
         assert remote.server.sent < 1.3 * len(data)
 
 
+@pytest.mark.parametrize("form", ["parquet", "stream"])
+def test_only_the_chosen_columns_are_fetched(form):
+    rows = [
+        row | {"noisy": other["audio"]} for row, other in zip(NOISE[:48], NOISE[48:], strict=True)
+    ]
+    data = FORMS[form](rows, 24)
+    with served(data) as remote:
+        for columns, share in ((["text"], 0.05), (["noisy"], 0.6), (None, 1.5)):
+            remote.server.requests.clear()
+            assert keys_of(remote.dataset("a", columns=columns)) == [row["id"] for row in rows]
+            assert remote.server.sent < share * len(data)
+
+
 @pytest.mark.parametrize("compression", ["none", "snappy"])
 def test_shards_fetches_a_clip_and_not_its_row_group(compression):
-    with Remote("http", {"a": parquet_bytes(NOISE, compression=compression)}) as remote:
+    with served(parquet_bytes(NOISE, compression=compression)) as remote:
         shards = sa.Shards(remote.url("a"))
         shards[0]
         remote.server.requests.clear()
@@ -182,7 +200,7 @@ def test_a_dropped_connection_is_taken_up_at_its_byte_and_on_its_version(form):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_cache_keeps_a_file_however_it_is_shared(count, tmp_path):
-    with Remote("http", {"a": parquet_bytes(NOISE, 24)}) as remote:
+    with served(parquet_bytes(NOISE, 24)) as remote:
         for _ in range(2):
             remote.server.requests.clear()
             shares = lanes(remote.url("a"), count, cache_dir=tmp_path)
@@ -216,6 +234,13 @@ def test_join_reads_no_audio_and_lets_no_label_replace_a_column(urls, tmp_path):
         next(iter(sa.WebDataset(urls).join(labels)))
     with pytest.raises(sa.LabelError, match="truncated"):
         sa.WebDataset(urls).join(write(tmp_path / "cut", parquet_bytes(ROWS)[:-1]))
+
+
+def test_join_takes_a_row_with_times_for_a_finished_segment(tmp_path):
+    row = ROWS[0] | {"audio_id": "talk", "begin_time": 7.0, "end_time": 7.01}
+    labels = write(tmp_path / "labels", parquet_bytes([{"id": "u000", "mood": "calm"}]))
+    (sample,) = sa.WebDataset(write(tmp_path / "a", parquet_bytes([row]))).join(labels)
+    assert (sample["flac"], sample["meta"]["mood"]) == (row["audio"]["bytes"], "calm")
 
 
 def test_join_cuts_a_row_into_segments(tmp_path):

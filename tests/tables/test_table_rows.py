@@ -238,9 +238,10 @@ def test_a_row_without_usable_audio_says_why_and_costs_no_other(clip, cause, rea
     assert "part-0.data, member '1." in str(error)
 
 
-def test_a_file_of_paths_alone_says_so(read):
+@pytest.mark.parametrize("clip", [{"bytes": None, "path": "a.wav"}, {"path": "a.wav"}])
+def test_a_file_of_paths_alone_says_so(clip, read):
     with pytest.raises(sa.ShardError, match=r"a\.wav', and no bytes"):
-        read([{"audio": {"bytes": None, "path": "a.wav"}}])
+        read([{"audio": clip}])
 
 
 def test_the_key_is_the_id_or_the_stem_or_the_row(read):

@@ -146,8 +146,6 @@ class _TableArchive(Archive):
             found = rows.read(range(max(own.start, start[0]), own.stop), own.stop)
             if after is not None and after < own.start:
                 found = itertools.chain(rows.read([after], 0), found)
-            elif after is not None and after >= own.stop:
-                found = rows.read([after], 0)
         yield from self._groups_of(found, naming)
         rows.finish()
         if raw := positioned(self.stream):

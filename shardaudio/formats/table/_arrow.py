@@ -30,6 +30,7 @@ from ._table import (
     cells_of,
     damaged,
     from_memory,
+    is_most,
     within,
     without_extension_types,
 )
@@ -172,36 +173,42 @@ class ArrowTable(Table):
     def blocks(self, group: int, stop: int, columns: Projection) -> Iterator[RowBlock]:
         message, dictionaries = self._batches[group]
         rows = range(*self.starts[group : group + 2])
-        is_dense = bool(columns.blobs and stop)
-        if is_dense:
-            last = bisect.bisect_left(self.starts, stop) - 1
-            until = self._batches[last][0].stop if last < len(self._batches) else None
-            self.file.read_ahead(message.start, until)
         before = b"".join([self._schema, *map(self._whole, dictionaries)])
-        is_small = is_dense and message.body_size <= SMALL_GROUP_BYTES and stop >= rows.stop
-        if message.is_compressed or is_small:
+        last = bisect.bisect_left(self.starts, stop) - 1
+        until = self._batches[last][0].stop if last < len(self._batches) else None
+        is_small = message.body_size <= SMALL_GROUP_BYTES and stop >= rows.stop
+        if message.is_compressed or (is_small and columns.blobs):
+            if stop:
+                self.file.read_ahead(message.start, until)
             batch = _parse(before + self._whole(message), columns)
             cells = _cells(batch, columns, from_memory)
         else:
-            batch, cells = self._hollow(before + message.header, message, columns)
+            batch, cells, largest = self._hollow(before + message.header, message, columns)
+            if stop:  # One request follows the largest blobs, and runs on if little else is there.
+                runs_on = is_most(len(largest), message.body_size)
+                self.file.read_ahead(largest.start, until if runs_on else largest.stop)
         batch.validate(full=True)
         yield RowBlock(rows, batch.select(columns.values), cells)
 
     def _hollow(
         self, headers: bytes, message: _Message, columns: Projection
-    ) -> tuple[pa.RecordBatch, dict[str, Cells]]:
-        """A batch whose blobs stay in the file. Memory that is never touched costs nothing."""
+    ) -> tuple[pa.RecordBatch, dict[str, Cells], range]:
+        """A batch whose blobs stay in the file, and where the largest column of them lies.
+
+        Memory that is never touched costs nothing.
+        """
         memory = mmap.mmap(-1, len(headers) + message.body_size, access=mmap.ACCESS_COPY)
         memory[: len(headers)] = headers
         buffer = pa.py_buffer(memory)
         body, batch = buffer.address + len(headers), _parse(buffer, columns)
         read_body = within(self.file.read_at, message.body, message.body_size)
-        left_in_file = set()
+        left_in_file: dict[int, range] = {}
 
         def open_buffer(part: pa.Buffer | None) -> Read:
             if not part:
                 return from_memory(b"")
-            left_in_file.add(part.address)
+            start = message.body + part.address - body
+            left_in_file[part.address] = range(start, start + part.size)
             return within(read_body, part.address - body, part.size)
 
         cells = _cells(batch, columns, open_buffer)
@@ -210,7 +217,7 @@ class ArrowTable(Table):
                 if part and part.address not in left_in_file:
                     at = part.address - buffer.address
                     memory[at : at + part.size] = read_body(part.address - body, part.size)
-        return batch, cells
+        return batch, cells, max(left_in_file.values(), key=len, default=range(0))
 
 
 def _parse(stream: bytes | pa.Buffer, columns: Projection) -> pa.RecordBatch:

@@ -5,6 +5,7 @@ Writers put up to 1,024 clips in a page, and pyarrow would hold that several tim
 
 from __future__ import annotations
 
+import functools
 import re
 import tempfile
 import weakref
@@ -53,7 +54,7 @@ class Unpacked:
     """Reads forward through a page. Only once a reader turns back is the whole page kept."""
 
     def __init__(self, codec: str, read: Read, stored_size: int, size: int) -> None:
-        self._unpack = lambda: _sized(_UNPACKERS[codec](codec, read, stored_size, size), size)
+        self._unpack = functools.partial(_pieces_of, codec, read, stored_size, size)
         self._pieces = self._unpack()
         self._piece, self._start = memoryview(b""), 0
         self._stored_at: int | None = None
@@ -89,8 +90,9 @@ class Unpacked:
         self._piece = memoryview(piece)
 
 
-def _sized(pieces: Iterator[Piece], size: int) -> Iterator[Piece]:
+def _pieces_of(codec: str, read: Read, stored_size: int, size: int) -> Iterator[Piece]:
     """The last piece is given only once the codec has had its say on the end of the page."""
+    pieces = _UNPACKERS[codec](codec, read, stored_size, size)
     for piece in pieces:
         size -= len(piece[0])
         if size < 0 or (not size and next(pieces, None)):

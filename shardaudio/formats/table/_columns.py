@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 from collections import Counter
@@ -90,16 +91,16 @@ class ColumnRoles:
 
         self._features, self._rate = _features_of(schema), first_of(_RATES)
         self.chosen = [name for name in names if choice.columns is None or name in choice.columns]
-        self.audio = [name for name in self.chosen if self._is_audio(table, name)]
+        is_audio = functools.cache(functools.partial(self._is_audio, table))
+        self.audio = list(filter(is_audio, self.chosen))
         self.audio += self._bare_samples()
         self._is_key_chosen = choice.key_column is not None
         self._id = choice.key_column or first_of(_IDS)
         self._path = first_of(_PATHS)
         # The key is the same whichever columns are read.
         has_path = [name for name in names if field_type(types[name], "path") is not None]
-        clips = [name for name in has_path if not self._is_other_media(name)]
-        self._named_clip = next((name for name in clips if self._is_audio(table, name)), None)
-        self._texts = [it for it in self.chosen if self._features.get(it) == "Json"]
+        self._named_clip = next(filter(is_audio, has_path), None)
+        self._json = [it for it in self.chosen if self._features.get(it) == "Json"]
 
         blobs = [it for it in self.chosen if it in self.audio or _is_encoded(types[it])]
         for_key = [self._id, self._path, self._named_clip, self._rate]
@@ -112,20 +113,16 @@ class ColumnRoles:
         self._lists = {name for name in self.audio if is_list(types[name])} - self._floats
         self._binaries = {name for name in self.audio if is_binary(types[name])}
 
-    def _is_other_media(self, name: str) -> bool:
-        return self._features.get(name) in ("Image", "Video", "Pdf", "Nifti")
-
     def _is_audio(self, table: Table, name: str) -> bool:
         kind = self._types[name]
         kind = kind.value_type if is_list(kind) else kind
         if _is_floats(field_type(kind, "array")):
             return bool(self._rate) or any(field_type(kind, it) is not None for it in _RATES)
-        if not _is_encoded(kind) or self._is_other_media(name):
+        feature = self._features.get(name)
+        if feature == "Audio" or name.lower() == "audio" or has_audio_extension(name):
+            return _is_encoded(kind) or field_type(kind, "path") is not None
+        if not _is_encoded(kind) or feature in ("Image", "Video", "Pdf", "Nifti"):
             return False
-        if self._features.get(name) == "Audio" or name.lower() == "audio":
-            return True
-        if has_audio_extension(name):
-            return True
         votes = _first_values_are_audio(table, name)
         return 2 * sum(votes) >= len(votes) and (bool(votes) or not is_binary(kind))
 
@@ -154,7 +151,7 @@ class ColumnRoles:
         for name in self.audio:
             if isinstance(clip := row[name], dict) and not _OF_A_CLIP.issuperset(clip):
                 meta[name] = {it: _plain(clip[it]) for it in clip if it not in _OF_A_CLIP}
-        for name in self._texts:
+        for name in self._json:
             if isinstance(meta.get(name), str):
                 with contextlib.suppress(json.JSONDecodeError, SampleError):
                     meta[name] = parse_json(meta[name])
@@ -223,7 +220,7 @@ def _check_names(names: list[str], choice: ColumnChoice) -> None:
 
 def _first_values_are_audio(table: Table, name: str) -> list[bool]:
     """Images and clips are stored alike, so only their bytes or their paths tell them apart."""
-    cursor, votes = RowCursor(table, Projection([], [name], []), 0), []
+    cursor, votes = RowCursor(table, Projection([], [name], []), 0), list[bool]()
     with contextlib.suppress(ShardError):  # The reader will meet it too.
         for row in range(_SHOWN_ROWS):
             if len(votes) >= _SHOWN_CLIPS or not has_row(table, row):

@@ -116,7 +116,7 @@ def _read_runs(data: bytes, bits: int, count: int) -> NDArray[np.int64]:
             run = packed[: length * bits].reshape(length, bits) @ (1 << np.arange(bits))
         else:
             length, size = min(header >> 1, count - done), (bits + 7) // 8
-            run = np.int64(int.from_bytes(data[at : at + size], "little"))
+            run = np.array(int.from_bytes(data[at : at + size], "little"))
         numbers[done : done + length] = run
         at, done = at + size, done + length
     return numbers

@@ -28,6 +28,7 @@ from ._table import (
     field_type,
     from_memory,
     is_binary,
+    is_most,
     without_extension_types,
 )
 from ._thrift import read_struct, read_varint
@@ -159,23 +160,29 @@ class ParquetTable(Table):
             first = rows.stop
 
     def _plan_reading(self, group: int, stop: int, chunks: dict[int, Chunk]) -> Read:
-        """Have storage fetch ahead what this lane will read, and nothing else."""
+        """Have storage fetch ahead what this lane will read, and nothing else.
+
+        One request follows the largest column. Where the others are small and lie between, it
+        runs on through the lane's later row groups.
+        """
         start, end = min(it.start for it in chunks.values()), max(it.stop for it in chunks.values())
-        whole = sum(facts.size for facts in self._facts[group])
-        is_dense = 10 * sum(it.size for it in chunks.values()) >= 9 * max(whole, end - start)
+        wanted = sum(chunk.size for chunk in chunks.values())
+        whole = max(sum(facts.size for facts in self._facts[group]), end - start)
         largest = max(chunks.values(), key=lambda chunk: chunk.size)
         first, after = self.starts[group : group + 2]
-        until: int | None = end if is_dense else largest.stop
+        is_small = whole <= SMALL_GROUP_BYTES and is_most(wanted, whole)
         if stop < after:
-            until = largest.start + largest.size * (stop - first) // (after - first)
-        elif is_dense and stop >= self.starts[-1]:
-            until = None
-        elif is_dense and (last := bisect.bisect_right(self.starts, stop) - 2) > group:
-            until = max(end, *(it.stop for it in self._chunks(last, list(chunks)).values()))
-        if is_dense and end - start <= SMALL_GROUP_BYTES and stop >= after:
-            self.file.read_ahead(start, until)
-            return from_memory(self.file.read_at(start, end - start), start)
-        self.file.read_ahead(start if largest.start - start < 1 << 20 else largest.start, until)
+            share = largest.size * (stop - first) // (after - first)
+            self.file.read_ahead(largest.start, largest.start + share)
+        elif is_small or is_most(largest.size, whole):
+            last = self._chunks(bisect.bisect_right(self.starts, stop) - 2, list(chunks))
+            until = max(end, *(chunk.stop for chunk in last.values()))
+            begin = start if is_small or largest.start - start < 1 << 20 else largest.start
+            self.file.read_ahead(begin, until if stop < self.starts[-1] else None)
+            if is_small:
+                return from_memory(self.file.read_at(start, end - start), start)
+        else:
+            self.file.read_ahead(largest.start, largest.stop)
         return self.file.read_at
 
     def _bytes_of(self, leaf: int, chunk: Chunk, read: Read, has_shortcuts: bool) -> Cells:

@@ -163,6 +163,11 @@ class Table(ABC):
         """
 
 
+def is_most(part: int, whole: int) -> bool:
+    """Whether it pays to fetch so many bytes for the sake of a part of them."""
+    return 10 * part >= 9 * whole
+
+
 def is_binary(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
 
