@@ -18,7 +18,7 @@ from ..decoding._clips import find_field, open_field, open_other_clips
 from ..decoding._errors import require_dict, undecodable, unsuitable
 from ..engine._ids import BatchId, Id
 from ..engine._random import draw_for
-from ..engine._scope import Handler, Scope
+from ..engine._scope import Handler
 from ..engine._stage import Context, StatefulStage
 from ..errors import AudioError, SampleError, ShardAudioError
 from ..stages._batched import recall_batches
@@ -96,7 +96,6 @@ class AudioBatches(StatefulStage[FormatState]):
         return FormatState() if self._max_seconds is None else BucketState(room=self._buffer_size)
 
     def iterate(self, inputs: Iterator[Any], state: FormatState, context: Context) -> Iterator[Any]:
-        scope = context.scope
         opened = Prefetcher(inputs, lambda samples: self._open(samples, context), context)
         batches = self._group(self._admit(opened, context, counts=True), state, context)
         leaves_worker = not context.after and torch.utils.data.get_worker_info() is not None
@@ -104,7 +103,7 @@ class AudioBatches(StatefulStage[FormatState]):
             for rows in batches:
                 in_work = ((row.id, row) for row in rows)
                 prefetch = functools.partial(opened.fill, batches.room(), in_work)
-                result = _collate(collator, rows, scope, prefetch)
+                result = _collate(collator, rows, context, prefetch)
                 if isinstance(result, dict):
                     rows.clear()  # The next rows can then take their memory.
                     yield result
@@ -113,12 +112,12 @@ class AudioBatches(StatefulStage[FormatState]):
                 for row, error in zip(rows, result, strict=True):
                     if error is None:
                         sound.append(row)
-                    elif not scope.handle(self._handler, error):
+                    elif not context.handle(self._handler, error):
                         state.stop()
                         for buffer in state.buffers().values():
                             buffer.replace()
                         if sound and not self.drop_last:
-                            yield _collate(collator, sound, scope)
+                            yield _collate(collator, sound, context)
                         return
                 batches.put_back(sound)
 
@@ -130,14 +129,13 @@ class AudioBatches(StatefulStage[FormatState]):
         def recall_rows(members: Sequence[Id]) -> Iterator[BatchRow]:
             return self.as_held(context.recall_inputs(members), context)
 
-        scope = context.scope
         with self._collator(leaves_worker=False) as collator:
-            for rows in recall_batches(scope, ids, recall_rows):
-                batch_id = scope.current_id
-                result = _collate(collator, rows, scope)
+            for rows in recall_batches(context, ids, recall_rows):
+                batch_id = context.current_id
+                result = _collate(collator, rows, context)
                 if not isinstance(result, dict):
                     raise next(filter(None, result))  # They decoded when the state was saved.
-                scope.current_id = batch_id
+                context.current_id = batch_id
                 yield result
 
     def _collator(self, leaves_worker: bool) -> contextlib.closing[Collator]:
@@ -148,7 +146,7 @@ class AudioBatches(StatefulStage[FormatState]):
     ) -> InOrder | ByDuration:
         if not isinstance(state, BucketState):
             return InOrder(rows, self._batch_size or 1, self.drop_last)
-        key = context.scope.key("buckets", shared_by=context.shared_by())
+        key = context.pass_key("buckets", shared_by=context.shared_by())
         limits = self._max_frames, self._batch_size, self._buffer_size
         return ByDuration(rows, *limits, self.drop_last, key, state)
 
@@ -160,9 +158,9 @@ class AudioBatches(StatefulStage[FormatState]):
     def _open(
         self, inputs: Iterator[Any], context: Context
     ) -> Iterator[BatchRow | ShardAudioError]:
-        scope, key = context.scope, context.key("crop")
+        key = context.key("crop")
         for sample in inputs:
-            yield self._open_sample(sample, scope.current_id, key)
+            yield self._open_sample(sample, context.current_id, key)
 
     def _open_sample(self, sample: Any, id: Id, key: int) -> BatchRow | ShardAudioError:
         require_dict(sample, "audio_batches")
@@ -203,13 +201,13 @@ class AudioBatches(StatefulStage[FormatState]):
         state, suitable = self.state_of(context), set()
         for row in results:
             if not isinstance(row, BatchRow):
-                if context.scope.handle(self._handler, row):
+                if context.handle(self._handler, row):
                     continue
                 state.stop()
                 return
             stored = row.clip.meta.sample_rate, row.clip.meta.num_channels
             if stored not in suitable and (error := self._check_format(row, state)):
-                if not context.scope.handle(self._handler, error):
+                if not context.handle(self._handler, error):
                     state.stop()
                     return
                 if counts:
@@ -248,16 +246,16 @@ class AudioBatches(StatefulStage[FormatState]):
 def _collate(
     collator: Collator,
     rows: list[BatchRow],
-    scope: Scope,
+    context: Context,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> dict[str, Any] | Errors:
     """It also gives the batch its id, and counts it."""
-    began, sums = time.perf_counter(), scope.stats.sums
+    began, sums = time.perf_counter(), context.stats.sums
     read_before = sums["reading"]
     result = collator.collate(rows, meanwhile)
     sums["decoding"] += time.perf_counter() - began - (sums["reading"] - read_before)
     if isinstance(result, dict):
-        scope.current_id = BatchId([row.id for row in rows])
+        context.current_id = BatchId([row.id for row in rows])
         lengths, rate = [row.window.length for row in rows], result["sample_rate"]
         sums["batched_seconds"] += sum(lengths) / rate
         sums["padded_seconds"] += (max(lengths) * len(rows) - sum(lengths)) / rate

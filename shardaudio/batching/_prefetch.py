@@ -40,16 +40,16 @@ class Prefetcher(Generic[T]):
             return
         try:
             for value in itertools.islice(self._values, max(count - len(queue), 0)):
-                queue.add(context.scope.current_id, value)
+                queue.add(context.current_id, value)
         except BaseException:
             queue.replace([*in_work, *zip(queue.ids, queue.values, strict=True)])
             raise
 
     def __iter__(self) -> Iterator[T]:
-        queue, scope = self._queue, self._context.scope
+        queue, context = self._queue, self._context
         while True:
             while queue.ids:
-                scope.current_id, value = queue.take_first()
+                context.current_id, value = queue.take_first()
                 yield value
             for value in self._values:
                 yield value

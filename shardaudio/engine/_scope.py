@@ -1,5 +1,7 @@
 """The scope of a pass: what all stages of one pipeline share while they run in one lane.
 
+The runner makes it, and each stage finds all of it on its `Context`.
+
 It says which epoch and which pass is being read, makes the random keys, counts the statistics, and
 holds the id of the value that is moving between the stages.
 
@@ -102,7 +104,7 @@ class Scope:
 
     # Randomness
 
-    def key(self, *salt: object, shared_by: SharedBy, seed: int | None = None) -> int:
+    def pass_key(self, *salt: object, shared_by: SharedBy, seed: int | None = None) -> int:
         """A random key for this pass. Wrapping a pipeline in another does not change it.
 
         Args:

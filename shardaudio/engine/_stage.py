@@ -1,7 +1,7 @@
 """What a stage is, and what it knows of the pipeline around it.
 
 Values flow between stages bare, as in webdataset. A value's id travels beside it, in
-`Scope.current_id`, so a user's function may return anything.
+`context.current_id`, so a user's function may return anything.
 
 A state never holds values, only their ids. On resume those values are *recalled*: the stages before
 make them again from the ids.
@@ -16,7 +16,6 @@ from __future__ import annotations
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import webdataset
@@ -32,23 +31,42 @@ Recall: TypeAlias = Callable[[Sequence[Id]], Iterator[Any]]
 Prepare: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]
 
 
-@dataclass(frozen=True)
-class Context:
-    """One stage's place in a running pass."""
+class Context(Scope):
+    """All that a stage can know: everything about the running pass, and its own place in it.
 
-    scope: Scope
-    before: Sequence[Any] = ()
-    """The pipeline's source, and the stages between it and this one."""
-    after: Sequence[Any] = ()
-    state: StageState = field(default_factory=StageState)
-    recall_inputs: Recall = iter
-    may_read_ahead: bool = False
-    """Inputs can be recalled, and taking one that is never used changes no later pass."""
+    Most stages need only `current_id`, `key` and `handle`.
+
+    Args:
+        scope: The pass. Its attributes are shared, not copied: what one stage sets, all see.
+        before: The pipeline's source, and the stages between it and this one.
+        after: The stages that follow.
+        state: The stage's own state.
+        recall_inputs: Makes the stage's inputs again from their ids.
+        may_read_ahead: Inputs can be recalled, and taking one that is never used changes no
+            later pass.
+    """
+
+    __slots__ = ("after", "before", "may_read_ahead", "recall_inputs", "state")
+
+    def __init__(
+        self,
+        scope: Scope,
+        before: Sequence[Any] = (),
+        after: Sequence[Any] = (),
+        state: StageState | None = None,
+        recall_inputs: Recall = iter,
+        may_read_ahead: bool = False,
+    ) -> None:
+        self.__dict__ = scope.__dict__  # Only the slots are its own.
+        self.before, self.after = before, after
+        self.state = state or StageState()
+        self.recall_inputs = recall_inputs
+        self.may_read_ahead = may_read_ahead
 
     def key(self, *salt: object) -> int:
         """A random key for this stage that is new in each pass, and the same after a resume."""
         shared_by = self.shared_by()
-        return self.scope.key(*salt, *self.scope.fresh_salt(shared_by), shared_by=shared_by)
+        return self.pass_key(*salt, *self.fresh_salt(shared_by), shared_by=shared_by)
 
     def shared_by(self) -> SharedBy:
         """Lanes that each take a share of this stage's output must agree on that output."""
@@ -58,18 +76,18 @@ class Context:
 
     def is_split_by(self, level: Level) -> bool:
         """Whether several ranks, or workers, each take a share of this stage's output."""
-        lane = self.scope.lane
+        lane = self.lane
         count = lane.world_size if level == "rank" else lane.num_workers
         return count > 1 and level in self.later_splits()
 
     def later_splits(self) -> frozenset[Level]:
         """The levels by which this stage's output is split, here or in an enclosing pipeline."""
-        return self.scope.split_later | split_levels(self.after)
+        return self.split_later | split_levels(self.after)
 
     def lane_salt(self) -> tuple[int, int]:
         """Salt that differs between lanes: (rank, worker), with 0 for whichever must agree."""
-        lane, levels = self.scope.lane, self.later_splits()
-        rank = 0 if "rank" in levels or self.scope.ranks_alike else lane.rank
+        lane, levels = self.lane, self.later_splits()
+        rank = 0 if "rank" in levels or self.ranks_alike else lane.rank
         worker = 0 if "worker" in levels else lane.worker
         return rank, worker
 
@@ -82,7 +100,7 @@ class Context:
         wanted = sorted(set(ids))
         if not wanted:
             return {}
-        pairs = self.scope.with_ids(prepare(self.recall_inputs(wanted)))
+        pairs = self.with_ids(prepare(self.recall_inputs(wanted)))
         found = {pair[0]: pair for pair in pairs}
         if len(found) < len(wanted):
             warnings.warn(

@@ -48,11 +48,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         rank = LaneFinder().find(scope.in_group).rank
         if self._seeds_sampler and isinstance(self.sampler, RandomSampler):
             self.sampler.generator = torch.Generator().manual_seed(
-                scope.key("sampler", rank, shared_by="workers")
+                scope.pass_key("sampler", rank, shared_by="workers")
             )
         else:
             self._tell_sampler(scope)
-        seed = scope.key("draws", torch.initial_seed(), rank, shared_by="workers")
+        seed = scope.pass_key("draws", torch.initial_seed(), rank, shared_by="workers")
         if self._seeds_workers:
             self.generator = generator_for_workers(seed)
         with starting_workers():
@@ -67,11 +67,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         )
         if isinstance(self.sampler, _ReshuffledShare):
             keeps_share = is_ours and scope.version > 1 and epoch != scope.split_epoch
-            self.sampler.key = scope.key("share", shared_by="workers") if keeps_share else None
+            self.sampler.key = scope.pass_key("share", shared_by="workers") if keeps_share else None
             epoch = scope.split_epoch if keeps_share else epoch
         if is_ours:
             if any(scope.passes):  # A further pass in one epoch needs an order of its own.
-                epoch = scope.key("sampler", shared_by="ranks") >> 33
+                epoch = scope.pass_key("sampler", shared_by="ranks") >> 33
             self._epoch_given = epoch
             sampler.set_epoch(self._epoch_given)
 

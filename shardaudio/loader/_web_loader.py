@@ -196,8 +196,8 @@ class WebLoader(DataPipeline, FluidInterface):
             position = position._replace(order_version=outer.version)
             if outer.version > 1 or not self._steps:
                 position = position._replace(
-                    stream_epoch=scope.key("loader", shared_by="lane") >> 1,
-                    split_epoch=scope.key("loader", shared_by="ranks") >> 1,
+                    stream_epoch=scope.pass_key("loader", shared_by="lane") >> 1,
+                    split_epoch=scope.pass_key("loader", shared_by="ranks") >> 1,
                 )
         else:
             self._count_epoch(position)

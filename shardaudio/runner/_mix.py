@@ -80,7 +80,7 @@ class Mix(PicklesClosures, IterableDataset[Any], Resumable):
         shared_by = context.shared_by()
         seed = 0 if shared_by == "ranks" and scope.version > 1 else self.seed
         salt = "mix", seed, context.lane_salt(), scope.earlier_passes
-        return scope.key(*salt, shared_by=shared_by)
+        return scope.pass_key(*salt, shared_by=shared_by)
 
     def first_state(self, parts: Sequence[PipelineState | None]) -> MixState:
         """The state before the first draw, with the datasets standing where `parts` says."""

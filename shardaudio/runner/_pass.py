@@ -117,7 +117,7 @@ def _inputs_of(context: Context, values: Iterator[Any]) -> Iterator[Any]:
 def _recall_backlog(context: Context) -> Iterator[Any]:
     backlog = context.state.backlog
     for value in context.recall_inputs(backlog.ids[::-1]):
-        while backlog.take()[0] != context.scope.current_id:
+        while backlog.take()[0] != context.current_id:
             pass  # One that could not be made again.
         yield value
     backlog.replace()

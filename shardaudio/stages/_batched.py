@@ -10,22 +10,23 @@ from typing import Any
 from webdataset import filters
 
 from ..engine._ids import BatchId, Id
-from ..engine._scope import Scope
 from ..engine._stage import Context, Recall, StatefulStage
 from ..engine._stage_state import StageState
 
 _RECALLED_AT_ONCE = 256
 
 
-def recall_batches(scope: Scope, ids: Sequence[Id], recall_members: Recall) -> Iterator[list[Any]]:
+def recall_batches(
+    context: Context, ids: Sequence[Id], recall_members: Recall
+) -> Iterator[list[Any]]:
     """Each batch's members, many batches at a time, since they lie in the same shards."""
     for start in range(0, len(ids), _RECALLED_AT_ONCE):
         batches = ids[start : start + _RECALLED_AT_ONCE]
         wanted = sorted({member for batch in batches for member in batch})
-        found = {pair[0]: pair for pair in scope.with_ids(recall_members(wanted))}
+        found = {pair[0]: pair for pair in context.with_ids(recall_members(wanted))}
         for batch in batches:
             if values := [found[member][1] for member in batch if member in found]:
-                scope.current_id = BatchId(found[it][0] if it in found else it for it in batch)
+                context.current_id = BatchId(found[it][0] if it in found else it for it in batch)
                 yield values
 
 
@@ -59,16 +60,15 @@ class Batched(StatefulStage[StageState]):
         return StageState()
 
     def iterate(self, inputs: Iterator[Any], state: StageState, context: Context) -> Iterator[Any]:
-        scope = context.scope
-        while pairs := list(scope.with_ids(itertools.islice(inputs, self.batchsize))):
+        while pairs := list(context.with_ids(itertools.islice(inputs, self.batchsize))):
             if len(pairs) < self.batchsize and not self.partial:
                 return
             ids, values = zip(*pairs, strict=True)
-            scope.current_id = BatchId(ids)
+            context.current_id = BatchId(ids)
             yield self._collate(list(values))
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
-        return map(self._collate, recall_batches(context.scope, ids, context.recall_inputs))
+        return map(self._collate, recall_batches(context, ids, context.recall_inputs))
 
     def _collate(self, values: list[Any]) -> Any:
         return values if self.collation_fn is None else self.collation_fn(values)

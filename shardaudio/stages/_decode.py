@@ -51,15 +51,15 @@ class Decode(Stage):
         return f"decode(crop_seconds={crops[0]})" if crops else "decode"
 
     def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
-        scope, key = context.scope, context.key("crop")
-        sums = scope.stats.sums
+        key = context.key("crop")
+        sums = context.stats.sums
         for sample in inputs:
             began = time.perf_counter()
             try:
-                draw = functools.partial(draw_for, key, scope.current_id)
+                draw = functools.partial(draw_for, key, context.current_id)
                 decoded = self._decoder._decode_sample(sample, draw)
             except DecodingError as error:
-                if scope.handle(self._handler, error):
+                if context.handle(self._handler, error):
                     continue
                 return
             sums["decoding"] += time.perf_counter() - began

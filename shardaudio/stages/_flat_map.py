@@ -38,7 +38,6 @@ class FlatMap(StatefulStage[FlatMapState]):
     def iterate(
         self, inputs: Iterator[Any], state: FlatMapState, context: Context
     ) -> Iterator[Any]:
-        scope = context.scope
         waiting = sorted(from_json(state.begun), reverse=True)
         already_given = 0
 
@@ -46,7 +45,7 @@ class FlatMap(StatefulStage[FlatMapState]):
             nonlocal already_given
             for value in context.recall_inputs([input_id for input_id, _ in reversed(waiting)]):
                 input_id, already_given = waiting.pop()
-                while input_id != scope.current_id:  # It could not be made again.
+                while input_id != context.current_id:  # It could not be made again.
                     input_id, already_given = waiting.pop()
                 yield value
             waiting.clear()
@@ -57,7 +56,7 @@ class FlatMap(StatefulStage[FlatMapState]):
         for input_id, number, value in self._numbered_outputs(inputs, context):
             if number >= already_given:
                 state.begun = [(input_id, number + 1), *waiting]
-                scope.current_id = input_id, number
+                context.current_id = input_id, number
                 yield value
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
@@ -65,19 +64,18 @@ class FlatMap(StatefulStage[FlatMapState]):
         inputs = context.recall_inputs(sorted({input_id for input_id, _ in ids}))
         for input_id, number, value in self._numbered_outputs(inputs, context):
             if (input_id, number) in wanted:
-                context.scope.current_id = input_id, number
+                context.current_id = input_id, number
                 yield value
 
     def _numbered_outputs(
         self, inputs: Iterator[Any], context: Context
     ) -> Iterator[tuple[Id, int, Any]]:
-        scope = context.scope
-        input_id, number = scope.current_id, 0
+        input_id, number = context.current_id, 0
 
         def watched_inputs() -> Iterator[Any]:
             nonlocal input_id, number
             for value in inputs:
-                input_id, number = scope.current_id, 0
+                input_id, number = context.current_id, 0
                 yield value
 
         for value in self.outputs(watched_inputs(), context):

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 from webdataset.filters import FilterFunction
 
-from ..engine._scope import Scope
 from ..engine._stage import Context, Stage
 from ._flat_map import FlatMap
 
@@ -35,7 +34,7 @@ class Foreign(Stage):
         return name_of(self._stage)
 
     def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
-        return iter(self._invoke(_counting_skips(self._stage, context.scope), inputs))
+        return iter(self._invoke(_counting_skips(self._stage, context), inputs))
 
 
 class ForeignFlatMap(FlatMap):
@@ -55,10 +54,10 @@ class Opaque(Foreign):
     """One of which nothing is known. It may hold values, so a resume replays the pass."""
 
     def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
-        return _follow_ids(super().apply(inputs, context), context.scope)
+        return _follow_ids(super().apply(inputs, context), context)
 
 
-def _counting_skips(stage: Any, scope: Scope) -> Any:
+def _counting_skips(stage: Any, context: Context) -> Any:
     """The same stage, with its error handler, if it was given one, made to count."""
     if not isinstance(stage, FilterFunction):
         return stage
@@ -68,21 +67,21 @@ def _counting_skips(stage: Any, scope: Scope) -> Any:
         return stage
     if not callable(call.arguments.get("handler")):
         return stage
-    call.arguments["handler"] = functools.partial(scope.handle, call.arguments["handler"])
+    call.arguments["handler"] = functools.partial(context.handle, call.arguments["handler"])
     return FilterFunction(stage.f, *call.args[1:], **call.kwargs)
 
 
-def _follow_ids(outputs: Iterable[Any], scope: Scope) -> Iterator[Any]:
+def _follow_ids(outputs: Iterable[Any], context: Context) -> Iterator[Any]:
     """An output belongs to the last input pulled.
 
     Such ids keep random draws apart. Nothing can be recalled by them.
     """
-    last_id, input_id, number = None, scope.current_id, 0
+    last_id, input_id, number = None, context.current_id, 0
     for value in outputs:
-        if scope.current_id is last_id:  # No input was taken since the last output.
+        if context.current_id is last_id:  # No input was taken since the last output.
             number += 1
         else:
-            input_id, number = scope.current_id, 0
-        last_id = scope.current_id = input_id, number
+            input_id, number = context.current_id, 0
+        last_id = context.current_id = input_id, number
         yield value
-        scope.current_id = last_id
+        context.current_id = last_id

@@ -92,7 +92,7 @@ class Join(FlatMap):
             for result in self._join(raw_members(sample), matcher):
                 if not isinstance(result, Exception):
                     yield result
-                elif not context.scope.handle(self._handler, result):
+                elif not context.handle(self._handler, result):
                     return
 
     def _pair(self, context: Context) -> Pairing | None:

@@ -34,9 +34,9 @@ class RandomMap(Stage):
 
     def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
         earlier = sum(isinstance(stage, RandomMap) for stage in context.before)
-        scope, key = context.scope, context.key("random_map", earlier)
+        key = context.key("random_map", earlier)
         outputs: Iterator[Any] = filters.map(
-            lambda value: self._f(value, np.random.default_rng(make_key(key, scope.current_id))),
-            lambda error: scope.handle(self._handler, error),
+            lambda value: self._f(value, np.random.default_rng(make_key(key, context.current_id))),
+            lambda error: context.handle(self._handler, error),
         )(inputs)
         return outputs

@@ -88,7 +88,7 @@ class ReadShards(StatefulStage[ReaderState]):
         return ReaderState()
 
     def iterate(self, inputs: Iterator[Any], state: ReaderState, context: Context) -> Iterator[Any]:
-        scope, sums = context.scope, context.scope.stats.sums
+        sums = context.stats.sums
         key, width = context.key("interleave", context.lane_salt()), self._width
         draws, empty_shards = state.draws or 0, 0
         with self._reader(context) as reader:
@@ -100,7 +100,7 @@ class ReadShards(StatefulStage[ReaderState]):
                 sample_id, result = next(shard.reading, (None, None))
                 sums["reading"] += time.perf_counter() - began
                 if isinstance(result, dict):
-                    scope.current_id = shard.entry[_LAST_ID] = sample_id
+                    context.current_id = shard.entry[_LAST_ID] = sample_id
                     state.draws = draws = draws + 1
                     size = 0
                     for value in result.values():
@@ -121,29 +121,27 @@ class ReadShards(StatefulStage[ReaderState]):
                 elif sample_id is None and shard.span.first % shard.span.step:
                     if not self._handler(result):
                         return
-                elif not scope.handle(self._handler, result):
+                elif not context.handle(self._handler, result):
                     return
         if state.draws is None:
             self._found_nothing(context, None)
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
-        scope = context.scope
         by_shard = {shard: list(group) for shard, group in itertools.groupby(ids, lambda it: it[0])}
         with self._reader(context) as reader:
-            for shard_id, shard in list(scope.with_ids(context.recall_inputs(list(by_shard)))):
+            for shard_id, shard in list(context.with_ids(context.recall_inputs(list(by_shard)))):
                 picked = reader.pick(shard_id, _url_of(shard), by_shard[shard_id])
-                for result in scope.without_ids(picked):
+                for result in context.without_ids(picked):
                     if isinstance(result, dict):
                         yield result
                     else:
-                        scope.handle(self._handler, result)
+                        context.handle(self._handler, result)
 
     def _reader(self, context: Context) -> contextlib.closing[ShardReader]:
         urls = getattr(context.before[0], "urls", None) if context.before else None
         urls = urls if isinstance(urls, list) else []
-        scope = context.scope
-        opener = ShardOpener(self.access, self._width, scope.memory_share)
-        reader = ShardReader(opener, self._naming, self._origin, urls, scope.stats.sums)
+        opener = ShardOpener(self.access, self._width, context.memory_share)
+        reader = ShardReader(opener, self._naming, self._origin, urls, context.stats.sums)
         return contextlib.closing(reader)
 
     def _open_more(
@@ -156,7 +154,7 @@ class ReadShards(StatefulStage[ReaderState]):
             if (shard := next(inputs, END)) is END:
                 break
             span = shard.get(SPAN, Span()) if isinstance(shard, Mapping) else Span()
-            shards.append(_open(reader, context.scope.current_id, shard, span))
+            shards.append(_open(reader, context.current_id, shard, span))
         self.state_of(context).open = [shard.entry for shard in shards]
 
     def _found_nothing(self, context: Context, shards_read: int | None) -> None:
@@ -181,7 +179,7 @@ def unread_spans(entries: Sequence[list[Any]]) -> list[tuple[Id, Span]]:
 def _reopen(reader: ShardReader, state: ReaderState, context: Context) -> list[_OpenShard]:
     spans = unread_spans(state.open)
     ids = sorted({shard_id for shard_id, _ in spans})
-    shards = dict(context.scope.with_ids(context.recall_inputs(ids))) if ids else {}
+    shards = dict(context.with_ids(context.recall_inputs(ids))) if ids else {}
     return [_open(reader, shard_id, shards[shard_id], span) for shard_id, span in spans]
 
 

@@ -26,7 +26,7 @@ class ReadCorpus(ReadShards):
         """An empty lane is no fault, so the first worker looks at the other lanes' shards too."""
         urls = getattr(context.before[0], "urls", None)
         is_resampled = not hasattr(context.before[0], "__len__")
-        if not (self._empty_check and urls) or context.scope.lane.worker:
+        if not (self._empty_check and urls) or context.lane.worker:
             return
         if shards_read != (len(urls) if is_resampled else None):
             return

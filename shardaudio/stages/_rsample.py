@@ -27,8 +27,8 @@ class RandomSample(Stage):
 
     def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
         earlier = sum(isinstance(stage, RandomSample) for stage in context.before)
-        key, scope = context.key("rsample", earlier, context.lane_salt()), context.scope
-        return (value for value in inputs if draw_for(key, scope.current_id) < self.p)
+        key = context.key("rsample", earlier, context.lane_salt())
+        return (value for value in inputs if draw_for(key, context.current_id) < self.p)
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
         """Another lane may have kept them, by its own draws."""

@@ -51,7 +51,7 @@ class SelectDuration(Stage):
             try:
                 meta = open_field(sample, find_field(sample, self._field)).meta
             except ShardAudioError as error:
-                if context.scope.handle(self._handler, error):
+                if context.handle(self._handler, error):
                     continue
                 return
             if self._shortest <= meta.num_frames / meta.sample_rate <= self._longest:

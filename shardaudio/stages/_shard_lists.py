@@ -105,14 +105,14 @@ class ResampledShards(webdataset.ResampledShards, CountsEpochs):
         who = (lane.rank, lane.worker) if self.worker_seed is None else int(self.worker_seed())
         seed = plain_seed(self.seed)
         if scope.epoch is not None:
-            key = scope.key("resample", seed, who, *scope.fresh_salt("lane"), shared_by="lane")
+            key = scope.pass_key("resample", seed, who, *scope.fresh_salt("lane"), shared_by="lane")
         elif scope.seed is not None or self.deterministic:
             # With nobody to tell the epoch, each would otherwise draw the same few shards.
             starts = scope.remember("starts", self._times_started)
             self._count_from(starts + 1)
             key = make_key(scope.seed or 0, seed, starts, who)
         else:
-            key = scope.key("resample", seed, *scope.fresh_salt("lane"), shared_by="lane")
+            key = scope.pass_key("resample", seed, *scope.fresh_salt("lane"), shared_by="lane")
         urls = self.urls
         ids = (draw_below(key, n, len(urls) << 28) for n in range(self.nshards if urls else 0))
         return ((id, {"url": urls[id % len(urls)]}) for id in ids)

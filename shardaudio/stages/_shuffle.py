@@ -68,24 +68,23 @@ class Shuffle(StatefulStage[ShuffleState]):
     def _shuffle(
         self, inputs: Iterator[Any], state: ShuffleState, context: Context, key: int
     ) -> Iterator[Any]:
-        scope, held, ids = context.scope, state.held, state.held.ids
+        held, ids = state.held, state.held.ids
         size, initial = max(self.bufsize, 1), max(self.initial, 1)
         while True:
             target = min(initial + state.draws, size)
             for value in inputs:
-                held.add(scope.current_id, value)
+                held.add(context.current_id, value)
                 if len(ids) >= target:
                     break
             if not ids:
                 return
-            scope.current_id, value = held.take(draw_below(key, state.draws, len(ids)))
+            context.current_id, value = held.take(draw_below(key, state.draws, len(ids)))
             state.draws += 1
             yield value
 
     def _key(self, context: Context) -> int:
-        scope = context.scope
-        if self.rng is not None and scope.epoch is None and not _ranks_must_agree(context):
-            drawn = scope.remember(f"rng {len(context.before)}", self.rng.getrandbits(48))
+        if self.rng is not None and context.epoch is None and not _ranks_must_agree(context):
+            drawn = context.remember(f"rng {len(context.before)}", self.rng.getrandbits(48))
             return _for_this_pass(drawn, context)
         if self.seed is None:
             earlier = sum(isinstance(stage, Shuffle) for stage in context.before)
@@ -94,28 +93,28 @@ class Shuffle(StatefulStage[ShuffleState]):
         if type(self) is Shuffle and any(type(stage) is Slice for stage in context.after):
             return make_key(seed)  # It picks a subset, which must not change.
         if _may_meet_foreign_splitter(context):
-            return make_key(seed, scope.key("shuffle", shared_by="ranks"))
-        return scope.key("shuffle", shared_by=context.shared_by(), seed=seed)
+            return make_key(seed, context.pass_key("shuffle", shared_by="ranks"))
+        return context.pass_key("shuffle", shared_by=context.shared_by(), seed=seed)
 
 
 def _ranks_must_agree(context: Context) -> bool:
-    return context.is_split_by("rank") and context.scope.version > 1
+    return context.is_split_by("rank") and context.version > 1
 
 
 def _for_this_pass(key: int, context: Context) -> int:
     """Workers that must agree may have counted their passes differently."""
-    return key if context.is_split_by("worker") else context.scope.for_this_pass(key)
+    return key if context.is_split_by("worker") else context.for_this_pass(key)
 
 
 def _may_meet_foreign_splitter(context: Context) -> bool:
     """Whether a user's stage may divide these shards among lanes that count passes apart."""
-    scope, lane = context.scope, context.scope.lane
+    lane = context.lane
     levels = split_levels(context.before) | context.later_splits()
     has_ranks = lane.world_size > 1 and "rank" not in levels
-    has_workers = lane.num_workers > 1 and "worker" not in levels and scope.epoch is None
+    has_workers = lane.num_workers > 1 and "worker" not in levels and context.epoch is None
     later = itertools.dropwhile(lambda stage: not isinstance(stage, Opaque), context.after)
     is_before_reader = any(isinstance(stage, ReadShards) for stage in later)
-    return scope.version > 1 and (has_ranks or has_workers) and is_before_reader
+    return context.version > 1 and (has_ranks or has_workers) and is_before_reader
 
 
 class DetShuffle(Shuffle, CountsEpochs):
@@ -142,10 +141,9 @@ class DetShuffle(Shuffle, CountsEpochs):
         self.epoch = times_started - 1
 
     def _key(self, context: Context) -> int:
-        scope = context.scope
         self.epoch += 1
-        if scope.epoch is not None or _ranks_must_agree(context):
+        if context.epoch is not None or _ranks_must_agree(context):
             return super()._key(context)
-        self.epoch = scope.remember(f"detshuffle {len(context.before)}", self.epoch)
+        self.epoch = context.remember(f"detshuffle {len(context.before)}", self.epoch)
         key = make_key(plain_seed(self.seed), self.epoch)
         return key if _may_meet_foreign_splitter(context) else _for_this_pass(key, context)

@@ -56,39 +56,37 @@ class Split(StatefulStage[SliceState], Splitter):
         return SliceState()
 
     def iterate(self, inputs: Iterator[Any], state: SliceState, context: Context) -> Iterator[Any]:
-        scope = context.scope
         index, count = self._place(context)
-        if count > 1 and not (self._is_asked_for or scope.may_split):
+        if count > 1 and not (self._is_asked_for or context.may_split):
             raise _unasked(count)
         if count > 1 and self.level == "rank":
             refuse_second_split()
         if count > 1 and (_may_divide_shards(context) or _is_whole_list(context)):
-            return scope.without_ids(self.own_share(list(scope.with_ids(inputs)), context))
+            return context.without_ids(self.own_share(list(context.with_ids(inputs)), context))
         return take_slice(inputs, state, slice(index, None, count))
 
     def own_share(self, pairs: Sequence[Pair], context: Context) -> Sequence[Pair]:
         """The outputs for these inputs, at a cost that follows the share and not the list."""
-        scope = context.scope
         index, count = self._place(context)
         has_own_seed = getattr(context.before[0], "seed", None) is not None
         is_shuffled = has_own_seed or any(isinstance(stage, Shuffle) for stage in context.before)
-        is_by_rank = self.level == "rank" and scope.version > 1 and count > 1
+        is_by_rank = self.level == "rank" and context.version > 1 and count > 1
         if is_by_rank and has_own_seed:  # Ranks may have given the list different seeds.
             by_url = sorted(pairs, key=lambda pair: str(as_shard(pair[1]).get("url")))
-            pairs = shuffled(by_url, scope.key("list", shared_by="ranks"))
+            pairs = shuffled(by_url, context.pass_key("list", shared_by="ranks"))
         own = share_of(pairs, index, count, _divide_shard if _may_divide_shards(context) else None)
-        if is_shuffled and (is_by_rank or scope.extra_passes):
+        if is_shuffled and (is_by_rank or context.extra_passes):
             seeds = [str(getattr(stage, "seed", None)) for stage in context.before]
             return shuffled(own, context.key("share", *seeds, context.lane_salt()))
         return own
 
     def _place(self, context: Context) -> tuple[int, int]:
         """The index of this lane's share, and the number of shares."""
-        scope, lane = context.scope, context.scope.lane
-        if scope.is_unsplit or self.level in scope.split_later:
+        lane = context.lane
+        if context.is_unsplit or self.level in context.split_later:
             return 0, 1
         if self.level == "rank":
-            return (lane.rank + scope.rank_shift) % lane.world_size, lane.world_size
+            return (lane.rank + context.rank_shift) % lane.world_size, lane.world_size
         return lane.worker, lane.num_workers
 
 

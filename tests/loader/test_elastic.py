@@ -257,12 +257,12 @@ class Delay(StatefulStage):
 
     def iterate(self, inputs, state, context):
         for value in inputs:
-            state.waiting.add(context.scope.current_id, value)
+            state.waiting.add(context.current_id, value)
             if len(state.waiting) > 4:
-                context.scope.current_id, value = state.waiting.take_first()
+                context.current_id, value = state.waiting.take_first()
                 yield value
         while state.waiting:
-            context.scope.current_id, value = state.waiting.take_first()
+            context.current_id, value = state.waiting.take_first()
             yield value
 
 
