@@ -23,7 +23,7 @@ import webdataset
 import shardaudio as sa
 from shardaudio.formats._keys import Naming
 from shardaudio.index._reading import read_shard
-from shardaudio.runner._pipeline_iterator import PipelineIterator
+from shardaudio.runner._pass import PipelineIterator
 from shardaudio.storage._open import open_url
 
 REPEATS = 10

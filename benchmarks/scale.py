@@ -33,7 +33,7 @@ import shardaudio as sa
 from shardaudio.formats._keys import Naming
 from shardaudio.formats.tar._archive import TarArchive
 from shardaudio.formats.tar._sorted import _sorted_files, count_if_sorted
-from shardaudio.storage._local_file import local_file_of, open_local
+from shardaudio.storage._local import local_file_of, open_local
 
 MOST_GROWTH = 15
 """The time for ten times the size, over the time for the usual size."""

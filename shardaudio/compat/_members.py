@@ -16,7 +16,7 @@ from ..index._reading import whole_groups
 from ..reading._opener import open_shard
 from ..reading._shard_reader import locate
 from ..storage._address import Address
-from ..storage._local_file import local_file_of
+from ..storage._local import local_file_of
 from ..storage._ranges import from_here
 from ..storage._redact import redact
 

@@ -11,8 +11,8 @@ from ..engine._closures import PicklesClosures
 from ..engine._epoch import ChosenEpoch
 from ..engine._scope import Scope, current_scope
 from ..resume._dataset_iterator import DatasetIterator
+from ..runner._pass import PipelineIterator
 from ..runner._pipeline import Pipeline
-from ..runner._pipeline_iterator import PipelineIterator
 from ..stages._foreign import name_of
 
 Self = TypeVar("Self", bound="DataPipeline")

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from ._ids import Id
-from ._saved_ids import SavedIds, patch, unpack, whole
+from ._ids import Id, SavedIds, patch, unpack, whole
 
 SavedStageState: TypeAlias = dict[str, Any]
 """A `StageState` as JSON: each buffer's ids under its name, and the other fields under "notes"."""

@@ -8,14 +8,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._wording import spell
-from ._cells import Cells, split_either, split_plain, split_quoted, split_words
+from ._cells import (
+    Cells,
+    Widths,
+    is_like_name,
+    split_either,
+    split_plain,
+    split_quoted,
+    split_words,
+)
 from ._columns import AnyCase, Unheaded, columns_of, is_audio_file, plain
 from ._json import Rows
 from ._layout import Layout, differ_in_digits, find_layout, has_digit, name_columns
 from ._numbers import Numbers
 from ._options import Reading
 from ._text import at_line
-from ._widths import Widths, is_like_name
 
 _LINES_AHEAD = 200
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import json
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._wording import spell
 from ..errors import SampleError
-from ._claims import MOST_SLOTS, Claims
 from ._manifest import Manifest
 from ._match import Match, are_parts, column_beside_counter, name_one_clip
 from ._names import ClipName, parse_name
@@ -18,6 +20,9 @@ from ._pairing import Pairing, base_name
 
 Narrow = Callable[[ClipName, list[Match]], list[Match]]
 _PACKED_ROW = re.compile(r"(.+)-\d{4}")
+
+MOST_SLOTS = 1 << 20
+_RECENT_KEYS = 2000
 
 
 def names_of_sample(key: str, fields: Sequence[str]) -> list[ClipName]:
@@ -157,3 +162,30 @@ class Matcher:
     def _files(self, file: int | None) -> str:
         files = self._manifest.files if file is None else [self._manifest.files[file]]
         return files[0] if len(files) == 1 else f"{files[0]} and {len(files) - 1:,} more"
+
+
+class Claims:
+    """Notices a row that two keys claim. It keeps a hash of each row's key, in four bytes.
+
+    Past `slots` rows, several rows share a slot, and it remembers the latest.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._slots = np.zeros(slots, np.uint32).data
+        self._recent: dict[int, ClipName] = {}
+
+    def rival(self, row: int, key: ClipName) -> str | None:
+        """Give the row to `key`. If another key has it, describe that one for a message instead."""
+        turn, slot = divmod(row, len(self._slots))
+        # The high byte tells the rows of one slot apart, and is never 0. The rest is the key's.
+        tag = turn % 255 + 1
+        claim = tag << 24 | zlib.crc32("/".join(key.parts).encode("utf-8", "surrogatepass")) >> 8
+        earlier = self._slots[slot]
+        if earlier != claim and earlier >> 24 == tag:
+            other = self._recent.get(row)
+            return f"the key {'/'.join(other.parts[::-1])!r}" if other else "another key"
+        self._slots[slot] = claim
+        if len(self._recent) >= _RECENT_KEYS:
+            self._recent.clear()
+        self._recent[row] = key
+        return None

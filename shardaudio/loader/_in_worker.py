@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import errno
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +18,20 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ..engine._closures import PicklesClosures
 from ..engine._epoch import SharedNumbers
-from ..engine._saved_ids import for_sending
+from ..engine._ids import for_sending
 from ..engine._scope import Scope
-from ..errors import ShardAudioError
+from ..errors import ShardAudioError, StorageError
 from ..runner._pipeline import Pipeline
 from ..runner._states import WorkersState
 from ..stages._batched import Batched
-from ..storage._retry_stats import servers_heard
+from ..storage._access import servers_heard
 
 _WHOLE_EVERY = 256  # A whole state lets the main process drop the patches before it.
+
+_MORE_ROOM = (
+    "Free or enlarge /dev/shm (docker run --shm-size, or an emptyDir of medium Memory in "
+    "Kubernetes), or use fewer workers."
+)
 
 
 @dataclass(slots=True)
@@ -178,3 +187,62 @@ class StartWorker(NamedTuple):
         object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
+
+
+class Send(PicklesClosures):
+    """A `collate_fn` for workers, which makes a batch that cannot leave its worker an error.
+
+    A worker's queue pickles in a thread that prints what goes wrong and drops the batch. The main
+    process would wait for that batch for ever.
+    """
+
+    def __init__(self, collate: Callable[[Any], Any] | None = None) -> None:
+        self._collate = collate
+
+    def __call__(self, values: Any) -> Any:
+        batch = values if self._collate is None else self._collate(values)
+        return batch if get_worker_info() is None else _Sent(batch)
+
+
+@dataclass(frozen=True, slots=True)
+class _Unsent:
+    error: StorageError
+
+
+def receive(batch: Any) -> Any:
+    """The main process's side of `Send`."""
+    if type(batch) is _Unsent:
+        raise copy.copy(batch.error)  # The error itself would form a cycle with its traceback.
+    return batch
+
+
+class _Sent:
+    """Arrives as the batch, or as an `_Unsent`."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            data = ForkingPickler.dumps(self._batch)
+        except Exception as cause:
+            data = ForkingPickler.dumps(_Unsent(_failure(cause)))
+        return ForkingPickler.loads, (bytes(data),)
+
+
+def _failure(cause: Exception) -> StorageError:
+    advice = "Let batches hold only what can be pickled, and check the limit on open files."
+    if isinstance(cause, RuntimeError) and "file" in str(cause):
+        advice = f"Tensors travel in shared memory, which may be full. {_MORE_ROOM}"
+    return StorageError(f"A worker cannot send a batch ({cause}). {advice}")
+
+
+@contextlib.contextmanager
+def starting_workers() -> Iterator[None]:
+    """Their queues' locks lie in shared memory too."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise StorageError(f"Workers cannot start: shared memory is full. {_MORE_ROOM}") from error

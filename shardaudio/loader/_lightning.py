@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..engine._callers import calling_object
+from ..engine._lane import calling_object
 
 
 def is_prefetched_by_lightning() -> bool:

@@ -12,7 +12,7 @@ from ..engine._closures import portable
 from ..engine._lane import LaneFinder
 from ..engine._random import shuffled
 from ..engine._scope import END, Scope, current_scope
-from ._sending import Send, receive, starting_workers
+from ._in_worker import Send, receive, starting_workers
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from ..batching._audio_batches import AudioBatches
-from ..engine._nesting import within
+from ..engine._epoch import NextEpoch
 from ..runner._mix import Mix
 from ..runner._pipeline import Pipeline
+from ..runner._source import within
 from ..stages._rsample import RandomSample
 from ..stages._shard_lists import ResampledShards
 from ..stages._shuffle import Shuffle
 from ._workers import WorkerLoader
+
+_of_other_datasets: dict[int, NextEpoch] = {}
 
 
 def yields_audio_batches(dataset: Any) -> bool:
@@ -37,3 +42,23 @@ def has_untracked_loader(loader: Pipeline) -> bool:
 
 
 _RANDOM = Mix, RandomSample, ResampledShards, Shuffle
+
+
+def epoch_counters(loader: Pipeline) -> list[NextEpoch]:
+    """Its own, and one for each dataset, so that it goes on from what other loaders have read."""
+    counters = []
+    for dataset in within(loader):
+        if isinstance(dataset, Pipeline):
+            counters.append(dataset._next_epoch)
+        elif id(dataset) in _of_other_datasets:
+            counters.append(_of_other_datasets[id(dataset)])
+    return counters
+
+
+def count_epochs_of(dataset: Any) -> None:
+    """A dataset that is not ours gets a counter for as long as it lives. A list cannot."""
+    if isinstance(dataset, Pipeline | DataLoader | Mix) or id(dataset) in _of_other_datasets:
+        return
+    with contextlib.suppress(TypeError):
+        weakref.finalize(dataset, _of_other_datasets.pop, id(dataset))
+        _of_other_datasets[id(dataset)] = NextEpoch()

@@ -19,10 +19,9 @@ from .._arguments import check_count
 from .._ranks import Rank
 from ..dataset._data_pipeline import DataPipeline
 from ..dataset._fluent import FluidInterface
-from ..engine._callers import refuse_second_split
 from ..engine._epoch import Clock
-from ..engine._lane import Lane
-from ..engine._saved_ids import as_text, to_json
+from ..engine._ids import as_text, to_json
+from ..engine._lane import Lane, refuse_second_split
 from ..engine._scope import END, Scope, current_scope
 from ..engine._stats import INEXACT, Stats
 from ..errors import RankError, StateError
@@ -32,14 +31,13 @@ from ..resume._fingerprint import fingerprints
 from ..resume._loader_state import LoaderState, Record
 from ..resume._position import Position
 from ..resume._reshard import NewLanes, reshard_pipeline
+from ..runner._pass import PipelineIterator, Repeat
 from ..runner._pipeline import empty_passes_among
-from ..runner._pipeline_iterator import PipelineIterator, Repeat
 from ..runner._states import PipelineState
 from ..stages._split import has_splitter
 from . import _even, _map_style
-from ._first_epoch import count_epochs_of, epoch_counters
 from ._lightning import LightningFit, is_prefetched_by_lightning
-from ._nested import has_untracked_loader, yields_audio_batches
+from ._nested import count_epochs_of, epoch_counters, has_untracked_loader, yields_audio_batches
 from ._peers import Group, Peers, peers_of
 from ._workers import WorkerLoader
 

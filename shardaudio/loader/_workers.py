@@ -13,25 +13,26 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..engine._closures import portable
-from ..engine._ids import DeliveredId, Id
+from ..engine._ids import Deferred, DeliveredId, Id, apply_patches
 from ..engine._lane import LaneFinder
 from ..engine._random import make_key
-from ..engine._saved_ids import Deferred, apply_patches
 from ..engine._scope import Scope, current_scope
 from ..runner._source import PipelineSignature, Resumable, StatefulIterator
 from ..runner._states import WorkersState
-from ..storage._retry_stats import servers_heard
+from ..storage._access import servers_heard
 from ._in_worker import (
     BatchInfo,
     Message,
+    Send,
     SharedScope,
     StartWorker,
     WorkerDataset,
+    receive,
+    starting_workers,
     unchanged,
     workers_pipeline,
 )
 from ._map_style import generator_for_workers
-from ._sending import Send, receive, starting_workers
 
 
 class _WorkerTracebackError(Exception):

@@ -12,14 +12,12 @@ from webdataset.gopen import gopen_schemes, rewrite_url
 
 from .._importing import importing
 from ..index._lookup import IndexLookup
-from ..storage._access import Access, ReadPlan
+from ..storage._access import Access, ReadPlan, RetryCount, Share
 from ..storage._address import Address
-from ..storage._budget import Share
-from ..storage._local_file import open_local
+from ..storage._local import open_local
 from ..storage._open import is_remote, local_path, open_url
-from ..storage._retry_stats import RetryCount
+from ..storage._redact import warn_uncached
 from ..storage._stream import adapt, can_seek, read_failure
-from ..storage._warn import warn_uncached
 
 if TYPE_CHECKING:
     from ..storage.remote._stream import ObjectStream

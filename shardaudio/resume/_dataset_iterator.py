@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ..engine._ids import to_json
 from ..engine._lane import Lane
-from ..engine._saved_ids import to_json
 from ..engine._scope import Scope
 from ..engine._stats import INEXACT
 from ..errors import StateError
+from ..runner._pass import PipelineIterator, Repeat
 from ..runner._pipeline import Pipeline
-from ..runner._pipeline_iterator import PipelineIterator, Repeat
 from ..runner._source import PipelineSignature
 from ._envelope import check_fit, refuse_inexact, seal, unseal, warn_of_replay
 from ._fingerprint import fingerprints

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..engine._saved_ids import as_text
+from ..engine._ids import as_text
 from ..engine._scope import VERSION
 from ..errors import StateError
 from ..runner._source import PipelineSignature, StageSignature

@@ -10,8 +10,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, cast
 
+from ..engine._ids import as_text, to_json
 from ..engine._lane import Lane
-from ..engine._saved_ids import as_text, to_json
 from ..errors import StateError
 from ..runner._states import PipelineState
 from ._envelope import seal, unseal

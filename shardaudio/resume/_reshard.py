@@ -19,19 +19,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from ..engine._ids import Id, from_json
+from ..engine._ids import Id, PackedIds, from_json, pack, unpack
 from ..engine._lane import Lane, Level
-from ..engine._saved_ids import PackedIds, pack, unpack
 from ..engine._scope import Scope
 from ..engine._stage import StatefulStage, context_at, split_levels
 from ..engine._stage_state import GroupBuffer, SavedStageState
 from ..errors import StateError
 from ..reading._span import SPAN, Span
+from ..runner._compile import is_replayed, signature_of
 from ..runner._mix import Mix
+from ..runner._pass import FRESH_PIPELINE
 from ..runner._pipeline import Pipeline
-from ..runner._pipeline_iterator import FRESH_PIPELINE
 from ..runner._shard_plan import FRESH_PLAN, is_predictable, plan_length
-from ..runner._signature import is_replayed, signature_of
 from ..runner._states import MixState, PassState, PipelineState, ShardPlanState, WorkersState
 from ..stages._flat_map import FlatMap
 from ..stages._read import ReadShards, unread_spans

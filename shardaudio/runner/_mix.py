@@ -14,15 +14,14 @@ from typing import Any, Literal
 from torch.utils.data import IterableDataset
 
 from ..engine._closures import PicklesClosures
-from ..engine._ids import Id, InnerId
+from ..engine._ids import Id, InnerId, changed_items
 from ..engine._lane import LaneFinder
 from ..engine._random import draw_below
-from ..engine._saved_ids import changed_items
 from ..engine._scope import END, Scope, enclosing_scope
 from ..engine._stage import Context
 from ..errors import SampleError
+from ._pass import PipelineIterator, Repeat
 from ._pipeline import Pipeline
-from ._pipeline_iterator import PipelineIterator, Repeat
 from ._source import PipelineSignature, Resumable, StageSignature, StatefulIterator
 from ._states import MixState, PipelineState
 

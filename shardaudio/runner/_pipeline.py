@@ -14,18 +14,16 @@ import webdataset
 from ..engine._closures import PicklesClosures
 from ..engine._epoch import ChosenEpoch, EpochChoice, NextEpoch
 from ..engine._lane import LaneFinder
-from ..engine._nesting import within
 from ..engine._random import plain_seed
 from ..engine._scope import Scope, enclosing_scope
 from ..engine._stats import Stats
 from ..stages._shard_lists import ResampledShards
 from ..stages._shuffle import Shuffle
 from ..stages._split import has_splitter, own_splitter
-from ._compile import compile_stages
-from ._pipeline_iterator import PipelineIterator, Repeat
+from ._compile import compile_stages, signature_of
+from ._pass import PipelineIterator, Repeat
 from ._shard_plan import is_shard_list
-from ._signature import signature_of
-from ._source import PipelineSignature, Resumable, StageSignature
+from ._source import PipelineSignature, Resumable, StageSignature, within
 from ._states import PipelineState
 
 _MOST_EMPTY_PASSES = 10_000

@@ -14,8 +14,7 @@ from typing import Any
 
 import webdataset
 
-from ..engine._ids import Id
-from ..engine._saved_ids import unpack
+from ..engine._ids import Id, unpack
 from ..engine._scope import Scope
 from ..engine._stage import Recall, context_at
 from ..engine._stage_state import Buffer

@@ -1,4 +1,9 @@
-"""Sources that can be resumed: pipelines, mixes, and a loader's workers."""
+"""Sources that can be resumed (pipelines, mixes and a loader's workers), and the datasets in them.
+
+A dataset within another is seen where torch's and webdataset's own classes keep theirs: at the
+start of a `pipeline`, in `datasets`, or as `dataset`. One that is kept elsewhere still gets its
+scope when it is iterated.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,9 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
+
+import webdataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from ..engine._epoch import CountsEpochs
 from ..engine._ids import Id
@@ -82,3 +90,20 @@ class Resumable:
 
 def is_resumable(source: object) -> bool:
     return isinstance(source, Resumable) and source._is_resumable()
+
+
+def parts_of(source: Any) -> Sequence[Any]:
+    if isinstance(source, webdataset.DataPipeline):
+        return list(source.pipeline[:1])
+    if not isinstance(source, IterableDataset | DataLoader):
+        return ()
+    if isinstance(several := getattr(source, "datasets", None), list | tuple):
+        return several
+    return [] if (one := getattr(source, "dataset", None)) is None else [one]
+
+
+def within(source: Any) -> Iterator[Any]:
+    """The source, and all that it reads from."""
+    yield source
+    for part in parts_of(source):
+        yield from within(part)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import TypeAlias, TypedDict
 
-from ..engine._saved_ids import SavedIds
+from ..engine._ids import SavedIds
 from ..engine._stage_state import SavedStageState
 
 

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import webdataset
 
-from ..engine._callers import refuse_second_split
 from ..engine._ids import Id
-from ..engine._lane import Level
+from ..engine._lane import Level, refuse_second_split
 from ..engine._random import shuffled
 from ..engine._stage import Context, Splitter, StatefulStage
 from ..errors import RankError

@@ -1,10 +1,11 @@
-"""URLs and messages as they may be shown, without credentials."""
+"""URLs, messages and warnings as they may be shown, without credentials."""
 
 from __future__ import annotations
 
 import os
 import re
 import shlex
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -41,6 +42,8 @@ _SECRET_PARAMETER = re.compile(
     r"|sig|sign|auth|authorization|pass|passwd|password|pwd|policy|hmac|jwt|expires)=",
     re.IGNORECASE,
 )
+
+_given: set[tuple[str, str]] = set()
 
 
 def _is_command(url: str) -> bool:
@@ -154,3 +157,19 @@ def _redact_command(command: str) -> str:
         elif shown[-1:] != [_HIDDEN]:
             shown.append(_HIDDEN)
     return " ".join(shown)
+
+
+def warn_once(topic: tuple[str, str], message: str) -> None:
+    """Once in a process."""
+    if topic not in _given:
+        _given.add(topic)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def warn_uncached(url: str, folder: str) -> None:
+    warn_once(
+        ("version", folder),
+        f"{name_in_errors(url)} is not cached: it states no size and version, so a stale copy "
+        "could not be told from a current one. Use a URL whose server sends an ETag or "
+        "Last-Modified, such as an s3:// URL.",
+    )

@@ -10,18 +10,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._importing import importing
-from ._access import Access, ReadPlan
-from ._budget import Share
+from ._access import Access, ReadPlan, RetryCount, Share
 from ._local import HAS_LOCKS, local_path, open_path
 from ._ranges import Version
-from ._redact import redact
-from ._retry_stats import RetryCount
+from ._redact import redact, warn_once
 from ._stream import BUFFER_BYTES
-from ._warn import warn_once
 from .remote._loop import Job
 from .remote._object import RemoteObject
-from .remote._piecewise_stream import stream_within
-from .remote._stream import ObjectStream
+from .remote._stream import ObjectStream, stream_within
 from .remote._transport import Transport
 
 

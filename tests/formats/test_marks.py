@@ -7,7 +7,7 @@ from support.shards import COMPRESSORS, tar_bytes, zip_bytes
 from shardaudio import ShardError
 from shardaudio.formats._keys import Naming
 from shardaudio.index._reading import pick_samples, read_shard
-from shardaudio.storage._local_file import open_local
+from shardaudio.storage._local import open_local
 from shardaudio.storage._stream import adapt
 
 

@@ -13,8 +13,7 @@ import shardaudio as sa
 from shardaudio._limits import HEADER_BYTES
 from shardaudio.formats._keys import Naming
 from shardaudio.formats.tar._archive import TarArchive
-from shardaudio.storage._descriptors import Descriptor
-from shardaudio.storage._local_file import open_local
+from shardaudio.storage._local import Descriptor, open_local
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 MEMBERS = [

@@ -10,7 +10,7 @@ from support.shards import Collect, keys_of, tar_bytes, write
 
 import shardaudio as sa
 from shardaudio.errors import LabelError
-from shardaudio.labels._claims import Claims
+from shardaudio.labels._matcher import Claims
 from shardaudio.labels._names import parse_name
 
 

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import shardaudio as sa
 from shardaudio.formats._keys import Naming
 from shardaudio.index._reading import read_shard
-from shardaudio.storage._local_file import open_local
+from shardaudio.storage._local import open_local
 from shardaudio.storage._ranges import LocalRanges
 
 MEMBERS = [member for n in range(6) for member in clip_members(f"d/k{n}", 900 + 100 * n, seed=n)]

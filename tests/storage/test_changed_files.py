@@ -10,7 +10,7 @@ from support.shards import members_of, tar_bytes, write, zip_bytes
 
 import shardaudio as sa
 from shardaudio.datapipes import FileOpener, IterableWrapper
-from shardaudio.storage import _descriptors
+from shardaudio.storage import _local
 
 OLD, NEW = random_members(30), random_members(30, seed=1)
 FORMS = {
@@ -80,7 +80,7 @@ def test_a_new_name_or_mode_does_no_harm(change, tmp_path):
 def test_a_shard_that_had_to_be_closed_is_opened_again_only_if_it_is_the_same(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_descriptors, "MOST_OPEN", 1)
+    monkeypatch.setattr(_local, "MOST_OPEN", 1)
     paths = [old_shard(tmp_path / name) for name in "abc"]
     (seen, kept), (_, replaced), _ = [begun(sa.WebDataset(path)) for path in paths]
     rename_over(paths[1])

@@ -14,7 +14,7 @@ from support.server import Fault, Server
 from support.shards import members_of, tar_bytes, zip_bytes
 
 import shardaudio as sa
-from shardaudio.storage import _budget
+from shardaudio.storage import _access
 from shardaudio.storage._access import Access
 from shardaudio.storage.remote import _retry
 from shardaudio.storage.remote._failures import HttpStatusError
@@ -203,7 +203,7 @@ def test_only_a_strong_etag_is_trusted_to_join_ranges(version, replacement, cach
 
 
 def test_the_pieces_of_a_large_blend_are_not_joined_under_a_weak_etag(monkeypatch):
-    monkeypatch.setattr(_budget, "MOST_STREAMS", 1)  # so that no shard has a stream
+    monkeypatch.setattr(_access, "MOST_STREAMS", 1)  # so that no shard has a stream
 
     def replace_after_one_piece(request):
         if len(server.gets) > 1:

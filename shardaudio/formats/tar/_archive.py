@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...errors import ShardError, TruncatedShardError
-from ...storage._local_file import LocalFile, local_file_of
+from ...storage._local import LocalFile, local_file_of
 from .._archive import Archive
 from .._compression import Decompressed, compression_of
 from .._extent import Extent

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..._limits import MEMBER_BYTES
 from ...errors import ShardError
-from ...storage._local_file import LocalFile
+from ...storage._local import LocalFile
 from .._compression import STEP_BYTES
 from .._keys import Naming
 from .._samples import IsWanted, Mark, Sample

@@ -15,7 +15,7 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from .._descriptors import PooledFile
+from .._local import PooledFile
 
 BLOCK_BYTES = 1 << 16
 _MAGIC, _VERSION = b"shardaudio cache", 1

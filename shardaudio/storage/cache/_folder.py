@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 import filelock
 
-from .._descriptors import Descriptor, PooledFile
+from .._local import Descriptor, PooledFile
 from ._file import CopyReader, CopyWriter, DamagedCopyError, Identity, file_bytes
 
 _NAME = re.compile(r"([0-9a-f]{32})-[0-9a-f]{32}-(\d+)\.sacache(\.part)?")

@@ -14,15 +14,12 @@ import hashlib
 import threading
 import time
 
-from .._access import TIMEOUT_SECONDS, ReadPlan
-from .._budget import Share
-from .._redact import public_options, redact
-from .._warn import warn_once, warn_uncached
+from .._access import TIMEOUT_SECONDS, ReadPlan, Share
+from .._redact import public_options, redact, warn_once, warn_uncached
 from ..remote._clients import HTTP, S3, protocol_of
 from ..remote._loop import Job
 from ..remote._object import RemoteObject
-from ..remote._piecewise_stream import stream_within
-from ..remote._stream import ObjectStream
+from ..remote._stream import ObjectStream, stream_within
 from ..remote._transport import Transport
 from ._file import BLOCK_BYTES, DamagedCopyError, Identity, file_bytes
 from ._folder import CacheFolder, Claim, is_being_filled

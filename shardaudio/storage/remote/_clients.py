@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import ipaddress
 import os
+import re
 import sys
+import urllib.request
 from typing import Any
+from urllib.parse import quote
 
 from ..._wording import spell
 from ...errors import StorageError
 from .._access import TIMEOUT_SECONDS, Access
 from .._fsspec_instances import forget_all
-from ._http_session import http_session
 from ._loop import Job, event_loop
 
 HTTP, S3, HUB = ("http", "https"), ("s3", "s3a"), "hf"
@@ -26,6 +29,9 @@ _CONNECT_SECONDS = 5
 _own: dict[tuple[object, str], Any] = {}
 _aws_state: list[object] = []
 """What the AWS settings were when the S3 clients were made."""
+
+_UNQUOTED = re.compile(r'[^!-~]|["<>]|%(?![0-9A-Fa-f]{2})')
+"""What cannot be sent as it is."""
 
 
 def protocol_of(url: str) -> str:
@@ -164,7 +170,7 @@ def _with_our_settings(
         # aiohttp's default, a limit on the whole transfer, ends healthy streams of large shards.
         limits = aiohttp.ClientTimeout(sock_connect=connect, sock_read=silence)
         name, ours = "client_kwargs", {"timeout": limits}
-        options = {"get_client": http_session, "encoded": True} | options
+        options = {"get_client": _http_session, "encoded": True} | options
     else:
         return options
     theirs = dict(options.get(name) or {})
@@ -187,3 +193,43 @@ def fsspec_filesystem(url: str, access: Access, **extra: Any) -> tuple[Any, str]
         options[inner] = _with_our_settings(inner, dict(options.get(inner, {})), access.timeout)
     filesystem, path = fsspec.core.url_to_fs(url, **options)
     return filesystem, path
+
+
+async def _http_session(**options: Any) -> Any:
+    """aiohttp's session, set up to send URLs and choose proxies as curl does for webdataset.
+
+    aiohttp would quote a URL anew, also that of a redirect, which breaks its signature. Its
+    `trust_env` would take credentials from ~/.netrc too, and then refuse an Authorization header.
+    """
+    import aiohttp
+    import yarl
+
+    uses_variables = "trust_env" not in options
+
+    def make_request(method: str, url: yarl.URL, **details: Any) -> aiohttp.ClientRequest:
+        """aiohttp calls it for each redirect too."""
+        path = _UNQUOTED.sub(lambda char: quote(char[0], errors="surrogateescape"), url.raw_path_qs)
+        url = yarl.URL(f"{yarl.URL(str(url.origin()))}{path}", encoded=True)
+        if uses_variables and details.get("proxy") is None:
+            proxy = _proxy_for(url.scheme, url.host or "", url.port)
+            details["proxy"] = yarl.URL(proxy) if proxy else None
+        return aiohttp.ClientRequest(method, url, **details)
+
+    if "connector" not in options:
+        options["connector"] = aiohttp.TCPConnector(limit=0)
+    ours: dict[str, Any] = {"requote_redirect_url": False, "request_class": make_request}
+    return aiohttp.ClientSession(**ours | options)
+
+
+def _proxy_for(scheme: str, host: str, port: int | None) -> str | None:
+    variables = urllib.request.getproxies_environment()
+    proxy = variables.get(scheme) or variables.get("all")
+    if not proxy or proxy.startswith("socks"):  # aiohttp cannot use those.
+        return None
+    if urllib.request.proxy_bypass_environment(f"{host}:{port}", variables):  # type: ignore[attr-defined]
+        return None
+    for network in variables.get("no", "").split(","):  # urllib does not know 10.0.0.0/8.
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), strict=False):
+                return None
+    return proxy if "://" in proxy else f"http://{proxy}"

@@ -8,9 +8,8 @@ import zlib
 from collections.abc import AsyncGenerator, Callable
 
 from ...errors import StorageError
-from .._access import Access
+from .._access import Access, RetryCount
 from .._ranges import Version
-from .._retry_stats import RetryCount
 from ._clients import HUB, is_http, protocol_of
 from ._failures import FailureKind, diagnose, refusal_in
 from ._reply import Head, is_date, replaced

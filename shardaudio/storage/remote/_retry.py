@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..._wording import spell
-from .._access import TIMEOUT_SECONDS, Access
+from .._access import TIMEOUT_SECONDS, Access, RetryCount, servers_heard
 from .._redact import redact
-from .._retry_stats import RetryCount, servers_heard
 from ._clients import renew_s3_clients, settings_token
 from ._failures import FailureKind, diagnose
 

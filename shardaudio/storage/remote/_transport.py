@@ -8,28 +8,25 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import io
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from ...errors import StorageError
 from .._access import Access
-from .._fsspec_instances import fields_of, forget_after, layers_of
-from ._clients import HTTP, HUB, S3, own_filesystem, protocol_of
-from ._http import Http
-from ._hub import Hub
-from ._loop import in_thread
-from ._pool import FilesystemLease
-from ._reply import Body, Head, Response, parse_head, range_header, replaced
+from ._clients import HTTP, HUB, S3, options_for, own_filesystem, protocol_of, settings_token
+from ._failures import HttpStatusError
+from ._fsspec import FsspecTransport
+from ._loop import event_loop, in_thread
+from ._reply import Body, Head, Response, parse_head, range_header
 
-T = TypeVar("T")
+_READ, _WRITTEN = (200, 203, 206), range(200, 300)
 
-_STAMPS = (
-    *("ETag", "etag", "generation", "blob_id", "CRC"),
-    *("LastModified", "mtime", "last_modified", "modify", "modificationTime", "created"),
-)
-_FIRST_STEP_BYTES = 1 << 18
+_MOST_LINKS = 10_000
+
+_hubs: dict[tuple[object, str], tuple[Any, threading.Lock]] = {}
+_links: dict[tuple[str, str | None], str] = {}
+"""For a URL and a version, the signed link to which the hub redirected. It is good for a while."""
 
 
 class Transport(Protocol):
@@ -46,7 +43,7 @@ def transport_for(url: str, access: Access, step_bytes: int, stamp: str | None) 
         return Hub(url, access, step_bytes, stamp)
     if protocol_of(url) in HTTP:
         return Http(own_filesystem(url, access), url, step_bytes)
-    return _FsspecTransport(url, access, step_bytes)
+    return FsspecTransport(url, access, step_bytes)
 
 
 class _S3:
@@ -82,108 +79,116 @@ class _S3:
         return head, Response(response, self._step_bytes)
 
 
-class _FsspecTransport:
-    """Blocking calls, each on a thread. Reads carry no version, so a check follows each."""
-
-    def __init__(self, url: str, access: Access, step_bytes: int) -> None:
-        self._url = url
-        self._access = access
-        self._step_bytes = step_bytes
-        self._lease: FilesystemLease | None = None
-        self._has_failed = False
-
-    async def _call(self, function: Callable[[Any, str], T]) -> T:
-        def call() -> T:
-            # After a failure, idle filesystems may hold dead connections too.
-            self._lease = lease = self._lease or FilesystemLease(
-                self._url, self._access, self._has_failed
-            )
-            with _lock_of(lease.filesystem):
-                return function(lease.filesystem, lease.path)
-
-        try:
-            return await asyncio.wait_for(in_thread(call), self._access.timeout)
-        except Exception as error:
-            lease, self._lease = self._lease, None
-            if lease is not None:  # The error's traceback would hold it for long.
-                self._has_failed = forget_after(error, lease.filesystem)
-                lease.end(is_sound=not self._has_failed)
-            raise
-
-    async def head(self) -> Head:
-        return await self._call(_describe)
-
-    async def get(self, start: int, stop: int | None) -> tuple[Head, Body]:
-        def open_file(filesystem: Any, path: str) -> tuple[Head, Body]:
-            head = _describe(filesystem, path)
-            # A small block keeps fsspec from reading ahead too. Its caches need their own size.
-            options = {} if "::" in self._url else {"block_size": 1 << 16}
-            file = filesystem.open(path, "rb", **options)
-            if not file.seekable():
-                head = head._replace(has_ranges=False)
-            body = _FsspecBody(self, filesystem, file, head, start if head.has_ranges else 0, stop)
-            return head._replace(start=body.position), body
-
-        return await self._call(open_file)
-
-
-class _FsspecBody:
+class Http:
     def __init__(
         self,
-        transport: _FsspecTransport,
         filesystem: Any,
-        file: Any,
-        head: Head,
-        start: int,
-        stop: int | None,
+        url: str,
+        step_bytes: int = 0,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._transport = transport
-        self._filesystem = filesystem  # Some filesystems close their files when they go.
-        self._file = file
-        self._head = head
-        self.position = self._start = start
-        self._stop = stop if head.has_ranges else None
+        self._filesystem = filesystem
+        self._url = url
+        self._step_bytes = step_bytes
+        self._headers = headers or {}
+        self.redirected_to: str | None = None
+        """Where the last request ended, if at another server. Credentials do not follow there."""
 
-    async def read(self) -> bytes:
-        return await self._transport._call(self._read)
+    async def _request(self, method: str, headers: dict[str, str], **extra: Any) -> Any:
+        options = self._filesystem.kwargs | extra | {"auto_decompress": False}
+        given = options.pop("headers", None) or {}
+        headers = {**given, **self._headers, "Accept-Encoding": "identity", **headers}
+        session = await self._filesystem.set_session()
+        url = self._filesystem.encode_url(self._url)
+        response = await session.request(method, url, headers=headers, **options)
+        # After a 303, as to a login page, aiohttp goes on with a GET.
+        answer = response if response.method == method else response.history[-1]
+        if answer.status not in (_READ if method in ("GET", "HEAD") else _WRITTEN):
+            response.close()
+            raise HttpStatusError(answer.status, answer.headers)
+        has_left = response.history and response.url.origin() != response.history[0].url.origin()
+        self.redirected_to = str(response.url) if has_left else None
+        return response
 
-    def _read(self, filesystem: Any, path: str) -> bytes:
-        grown = max(self.position - self._start, _FIRST_STEP_BYTES)
-        count = grown if self._stop is None else self._stop - self.position
-        if self._head.has_ranges:
-            self._file.seek(self.position)
-        data: bytes = self._file.read(min(count, self._transport._step_bytes))
-        # A caching filesystem gives its local copy, which no change at the server can reach.
-        is_copy = "cache::" in self._transport._url and isinstance(self._file, io.BufferedReader)
-        if not is_copy and _describe(filesystem, path)[:2] != self._head[:2]:
-            raise replaced()
-        self.position += len(data)
-        return data
+    async def head(self) -> Head:
+        async with await self._request("HEAD", {}) as response:
+            return parse_head(response.status, response.headers)
 
-    def close(self) -> None:
-        def close_file() -> None:
-            with contextlib.suppress(Exception), _lock_of(self._filesystem):
-                self._file.close()
+    async def get(self, start: int, stop: int | None) -> tuple[Head, Body]:
+        try:
+            response = await self._request("GET", {"Range": range_header(start, stop)})
+            head = parse_head(response.status, response.headers)
+        except HttpStatusError as refusal:
+            # Most servers without ranges ignore the header. A few refuse it.
+            if refusal.status not in (400, 501) and (refusal.status, start) != (416, 0):
+                raise
+            response = await self._request("GET", {})
+            head = parse_head(response.status, response.headers)._replace(has_ranges=False)
+        return head, Response(response, self._step_bytes)
 
-        in_thread(close_file)
+    async def put(self, data: Any) -> None:
+        """Bytes or a file. As from curl, it has no Content-Type, which a signature may cover."""
+        (await self._request("PUT", {}, data=data, skip_auto_headers=["Content-Type"])).release()
 
-
-def _lock_of(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
-    """FTP and the like have one connection, which two threads cannot share."""
-    blocking = [layer for layer in layers_of(filesystem) if not layer.async_impl]
-    if not blocking:
-        return contextlib.nullcontext()
-    fields = fields_of(blocking[-1])
-    lock: threading.Lock = fields.setdefault("_shardaudio_lock", threading.Lock())
-    return lock
+    async def delete(self) -> None:
+        (await self._request("DELETE", {})).release()
 
 
-def _describe(filesystem: Any, path: str) -> Head:
-    filesystem.invalidate_cache(path)
-    filesystem.invalidate_cache(path.rstrip("/").rpartition("/")[0] or filesystem.root_marker)
-    details = filesystem.info(path)
-    if details.get("type") == "directory":
-        raise StorageError("it is a folder. Name the files in it, as in folder/*.tar.")
-    stamp = next((str(details[name]) for name in _STAMPS if details.get(name)), "")
-    size = details.get("size")
-    return Head(None if size is None else int(size), stamp, True)
+class Hub:
+    """Requests for hf://, which go to a file's download URL on the Hugging Face hub.
+
+    The hub limits calls of its API, and `HfFileSystem` lists a folder to learn a file's version.
+    Here it only checks, once in each process, that the repository exists.
+    """
+
+    def __init__(self, url: str, access: Access, step_bytes: int, stamp: str | None) -> None:
+        import fsspec
+
+        self._url, self._step_bytes, self._stamp = url, step_bytes, stamp
+        self._timeout = access.timeout
+        self._client = own_filesystem("https://", Access(None, access.timeout, cache_size=0))
+        self._key = key = event_loop(), settings_token(access)
+        if key not in _hubs:
+            hub = fsspec.filesystem("hf", **options_for("hf", access), skip_instance_cache=True)
+            hub.isdir = lambda path: False  # `url` would list the folder to find out.
+            _hubs.setdefault(key, (hub, threading.Lock()))
+        # It is documented, but not marked as exported.
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        self._build_headers = build_hf_headers
+
+    def _locate(self) -> Http:
+        hub, lock = _hubs[self._key]
+        with lock:
+            try:
+                url = hub.url(self._url)
+            except FileNotFoundError:
+                hub.invalidate_cache()  # or a repository would stay missing after a login
+                raise
+        return Http(self._client, url, self._step_bytes, self._build_headers(token=hub.token))
+
+    async def _download(self) -> Http:
+        return await asyncio.wait_for(in_thread(self._locate), self._timeout)
+
+    async def head(self) -> Head:
+        download = await self._download()
+        head = await download.head()
+        self._keep_link(download, head)
+        return head
+
+    async def get(self, start: int, stop: int | None) -> tuple[Head, Body]:
+        if link := _links.get((self._url, self._stamp)):
+            with contextlib.suppress(Exception):  # It may have expired.
+                return await Http(self._client, link, self._step_bytes).get(start, stop)
+            _links.pop((self._url, self._stamp), None)
+        download = await self._download()
+        head, body = await download.get(start, stop)
+        self._keep_link(download, head)
+        return head, body
+
+    def _keep_link(self, download: Http, head: Head) -> None:
+        self._stamp = self._stamp or head.stamp
+        if download.redirected_to and head.stamp:
+            if len(_links) >= _MOST_LINKS:
+                _links.clear()
+            _links[self._url, head.stamp] = download.redirected_to

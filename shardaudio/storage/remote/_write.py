@@ -11,9 +11,9 @@ from typing import Any
 from .._access import Access
 from ._clients import HTTP, own_filesystem, protocol_of
 from ._filesystem import open_filesystem, with_filesystem
-from ._http import Http
 from ._loop import Job
 from ._retry import retrying
+from ._transport import Http
 
 # An upload to these becomes visible only once it is complete.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss", "hf", "http", "https"}
