@@ -11,7 +11,8 @@ import logging  # noqa: F401
 import os
 import threading
 
+at_fork = getattr(os, "register_at_fork", lambda **hooks: None)  # Windows has no fork.
 importing = threading.RLock()
-os.register_at_fork(
+at_fork(
     before=importing.acquire, after_in_parent=importing.release, after_in_child=importing.release
 )

@@ -13,12 +13,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import soundfile
+
+from .._importing import at_fork
 
 _ffi = soundfile._ffi
 # Addresses come as integers, which cost less than pointers. An MP3 takes two reads for each frame.
@@ -77,7 +78,7 @@ class MemoryFile(soundfile.SoundFile):
         return _ffi.new("SF_VIRTUAL_IO *", pointers)
 
 
-os.register_at_fork(after_in_child=lambda: setattr(MemoryFile, "_opening", threading.RLock()))
+at_fork(after_in_child=lambda: setattr(MemoryFile, "_opening", threading.RLock()))
 
 
 @contextlib.contextmanager

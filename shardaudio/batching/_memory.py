@@ -11,6 +11,7 @@ import weakref
 from collections import deque
 from typing import Any
 
+import filelock
 import numpy as np
 import torch
 
@@ -72,7 +73,7 @@ class SharedBatchMemory(BatchMemory):
 
 
 class _MemoryFile:
-    """A file in memory that stays mapped here. Each loan opens it anew, under a shared lock.
+    """A file in memory that stays mapped here. Each loan opens it anew, and locks it.
 
     Linux drops that lock when the loan's last descriptor and mapping are gone, wherever they went.
     """
@@ -83,23 +84,17 @@ class _MemoryFile:
         self._samples: Samples = np.empty(0, np.float32)
 
     def is_free(self) -> bool:
-        import fcntl
-
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not filelock.lock_descriptor(self._file.fileno(), blocking=False):
             return False
-        fcntl.flock(self._file, fcntl.LOCK_UN)
+        filelock.unlock_descriptor(self._file.fileno())
         return True
 
     def lend(self, size: int) -> tuple[torch.UntypedStorage, Samples]:
-        import fcntl
-
         if not size <= len(self._samples) <= 16 * size:
             self._file.truncate(8 * size)  # Pages that are never written cost nothing.
             self._samples = np.frombuffer(mmap.mmap(self._file.fileno(), 0), np.float32)
         with open(f"/proc/self/fd/{self._file.fileno()}", "r+b", 0) as loan:
-            fcntl.flock(loan, fcntl.LOCK_SH)
+            filelock.lock_descriptor(loan.fileno())
             storage = _Storage._new_shared_fd_cpu(loan.fileno(), 4 * size)
         if self.is_free():
             raise OSError("a loan does not hold its lock")

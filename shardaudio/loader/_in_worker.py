@@ -1,4 +1,4 @@
-"""What runs in a worker, and the messages that it sends."""
+"""How a worker starts, what runs in it, and the messages that it sends."""
 
 from __future__ import annotations
 
@@ -57,51 +57,26 @@ class Message(NamedTuple):
     info: BatchInfo
 
 
-class _ScopeNumbers(NamedTuple):
-    epoch: int
-    pass_number: int
-    set_epoch_time: int
-    version: int
-    split_epoch: int
-    may_split: int
-    is_unsplit: int
-    group_rank: int
-    group_size: int
-
-
 class SharedScope(SharedNumbers):
     """What workers need of the loader's scope. Persistent ones see it change."""
 
+    _FIELDS = ("epoch", "set_epoch_time", "version", "split_epoch", "may_split", "is_unsplit")
+
     def __init__(self) -> None:
-        super().__init__(len(_ScopeNumbers._fields))
+        super().__init__(3 + len(self._FIELDS))
 
     def set(self, scope: Scope) -> None:
-        group_rank, group_size = scope.in_group or (0, 0)
-        self.numbers[:] = _ScopeNumbers(
-            scope.epoch or 0,
-            scope.passes[-1],
-            scope.set_epoch_time,
-            scope.version,
-            scope.split_epoch,
-            scope.may_split,
-            scope.is_unsplit,
-            group_rank,
-            group_size,
-        )
+        fields = [getattr(scope, name) or 0 for name in self._FIELDS]
+        self.numbers[:] = scope.passes[-1], *(scope.in_group or (0, 0)), *fields
 
     def get(self, is_endless: bool) -> Scope:
-        shared = _ScopeNumbers(*self.numbers)
+        pass_number, group_rank, group_size, *fields = self.numbers
         return Scope(
-            shared.epoch,
-            set_epoch_time=shared.set_epoch_time,
-            passes=(shared.pass_number,),
+            **dict(zip(self._FIELDS, fields, strict=True)),
+            passes=(pass_number,),
             is_endless=is_endless,
-            version=shared.version,
-            split_epoch=shared.split_epoch,
-            rank_shift=shared.pass_number if is_endless else 0,
-            in_group=(shared.group_rank, shared.group_size) if shared.group_size else None,
-            may_split=bool(shared.may_split),
-            is_unsplit=bool(shared.is_unsplit),
+            rank_shift=pass_number if is_endless else 0,
+            in_group=(group_rank, group_size) if group_size else None,
         )
 
 
@@ -246,3 +221,8 @@ def starting_workers() -> Iterator[None]:
         if error.errno != errno.ENOSPC:
             raise
         raise StorageError(f"Workers cannot start: shared memory is full. {_MORE_ROOM}") from error
+
+
+def generator_for_workers(seed: int) -> torch.Generator:
+    """DataLoader draws its workers' seed on the default device, and needs a generator there."""
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)

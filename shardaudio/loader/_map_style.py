@@ -12,7 +12,7 @@ from ..engine._closures import portable
 from ..engine._lane import LaneFinder
 from ..engine._random import shuffled
 from ..engine._scope import END, Scope, current_scope
-from ._in_worker import Send, receive, starting_workers
+from ._in_worker import Send, generator_for_workers, receive, starting_workers
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -88,11 +88,6 @@ class _ReshuffledShare(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._sampler if self.key is None else shuffled(list(self._sampler), self.key))
-
-
-def generator_for_workers(seed: int) -> torch.Generator:
-    """DataLoader draws its workers' seed on the default device, and needs a generator there."""
-    return torch.Generator(torch.get_default_device()).manual_seed(seed)
 
 
 def _with_own_generator(batches: Iterator[Any], seed: int) -> Iterator[Any]:

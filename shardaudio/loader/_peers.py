@@ -62,6 +62,7 @@ class Peers:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._purpose = purpose
         self._lock, self._is_talking = threading.RLock(), False
+        # torch 2.4 lacks `group.get_group_store()`. tests/loader/test_ranks.py guards this name.
         of_group = dist.distributed_c10d._get_process_group_store(group)
         store: Any = dist.distributed_c10d.PrefixStore(f"shardaudio {purpose}", of_group)
         self._meet(store, _GUESS_SECONDS if is_guess else store.timeout.total_seconds())

@@ -16,6 +16,7 @@ from ..errors import RankError, StateError
 from ..resume._position import Position
 from . import _map_style
 from ._even import PADDING
+from ._saving import position_to_save, state_at
 from ._web_loader import WebLoader
 
 STATE_FILE = "shardaudio_loader.json"
@@ -218,13 +219,13 @@ class _TrainingBatches(_Batches):
         """A checkpoint on a signal may come after a step's batches were read, but not used."""
         step = self._trainer.state.global_step
         if self._before_step is None or self._before_step[0] != step:
-            self._before_step = step, self._loader._position_to_save()
+            self._before_step = step, position_to_save(self._loader)
 
     def save(self, path: Path) -> None:
-        position = self._loader._position_to_save()
+        position = position_to_save(self._loader)
         if self._before_step and self._before_step[0] == self._trainer.state.global_step:
             position = self._before_step[1]
-        state = self._loader._state_at(position, gathers=True)
+        state = state_at(self._loader, position, gathers=True)
         if self._trainer.args.should_save:
             path.write_text(json.dumps(state), "utf-8")
 

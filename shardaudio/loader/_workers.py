@@ -27,12 +27,12 @@ from ._in_worker import (
     SharedScope,
     StartWorker,
     WorkerDataset,
+    generator_for_workers,
     receive,
     starting_workers,
     unchanged,
     workers_pipeline,
 )
-from ._map_style import generator_for_workers
 
 
 class _WorkerTracebackError(Exception):

@@ -13,9 +13,10 @@ import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from .._arguments import check_seconds
+from .._importing import at_fork
 from ._stream import BUFFER_BYTES
 
 TIMEOUT_SECONDS = 20.0
@@ -27,6 +28,9 @@ Options = Mapping[str, Any] | None
 MOST_STREAMS = 32
 """So many shards may keep a connection open. Each costs a descriptor, and buffers of its own."""
 _LEAST_BUFFER_BYTES = 1 << 13
+
+_weights: dict[object, float] = {}
+at_fork(after_in_child=_weights.clear)
 
 servers_heard: set[str] = set()
 """Servers that have answered. Silence from one is an outage, and from any other a wrong address."""
@@ -86,29 +90,6 @@ def _bytes(name: str, value: Any) -> int:
         raise ValueError(f"{name} must be a number of bytes, such as 1e9, not {value!r}") from None
 
 
-class _Weights:
-    claimed: ClassVar[dict[object, float]] = {}
-    total = 0.0
-
-    @classmethod
-    def claim(cls, key: object, weight: float) -> None:
-        cls.claimed[key] = weight
-        cls.total = math.fsum(list(cls.claimed.values()))
-
-    @classmethod
-    def release(cls, key: object) -> None:
-        cls.claimed.pop(key, None)
-        cls.total = math.fsum(list(cls.claimed.values()))
-
-    @classmethod
-    def forget(cls) -> None:
-        cls.claimed, cls.total = {}, 0.0
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Weights.forget)
-
-
 class Share:
     """What each of a dataset's open shards may use. It changes as datasets come and go.
 
@@ -118,17 +99,17 @@ class Share:
     def __init__(self, budget_bytes: int, shards: int, weight: float | None) -> None:
         self._budget_bytes, self._shards, self._weight = budget_bytes, shards, weight
         key = object()
-        _Weights.claim(key, weight or 0.0)
-        self.release = weakref.finalize(self, _Weights.release, key)
+        _weights[key] = weight or 0.0
+        self.release = weakref.finalize(self, _weights.pop, key, None)
 
     @property
     def is_in_mix(self) -> bool:
         """Whether other datasets of its mix are still being read."""
-        return self._weight is not None and self._weight < 1 and _Weights.total > 0
+        return self._weight is not None and self._weight < 1 and any(_weights.values())
 
     @property
     def _fraction(self) -> float:
-        part = 1 if self._weight is None else self._weight / max(_Weights.total, 1)
+        part = 1 if self._weight is None else self._weight / max(math.fsum(_weights.values()), 1)
         return part / self._shards
 
     @property

@@ -5,17 +5,19 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._arguments import check_seconds
 from .._importing import importing
 from ..errors import StorageError
-from ._local import local_path, open_file, replacing
-from ._ranges import LocalRanges, Ranges, Version
+from ._local import Descriptor, local_path, open_file, replacing
+from ._ranges import Ranges, Version
 from ._redact import name_in_errors, unsigned
+
+if TYPE_CHECKING:
+    from ._remote import RemoteRanges
 
 __all__ = ["Address", "Version", "local_version"]
 
@@ -62,23 +64,19 @@ class Address:
         Remote reads fail unless they meet `version`, or else the version that the first one met.
         """
         if self.path is None:
-            with importing:
-                from ._remote import RemoteRanges
-
-            return RemoteRanges(self.url, self.options, self.timeout, version)
-        file = open_file(self.path)
-        ranges = LocalRanges(file)
-        weakref.finalize(ranges, file.close)
-        return ranges
+            return self._open_remote(version)
+        return Descriptor(open_file(self.path))
 
     def version(self) -> Version:
         if self.path is None:
-            with importing:
-                from ._remote import RemoteRanges
+            return self._open_remote(None).version()
+        return local_version(Descriptor(open_file(self.path)).stat())
 
-            return RemoteRanges(self.url, self.options, self.timeout).version()
-        with open_file(self.path) as file:
-            return local_version(os.fstat(file.fileno()))
+    def _open_remote(self, version: Version | None) -> RemoteRanges:
+        with importing:
+            from ._remote import RemoteRanges
+
+        return RemoteRanges(self.url, self.options, self.timeout, version)
 
     def write(self, data: bytes) -> None:
         """The file appears whole or not at all."""

@@ -14,12 +14,11 @@ import io
 import mmap
 import os
 import struct
-import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-from ._ranges import LocalRanges
+from ._local import Descriptor
 
 _MAGIC = b"shardaudio\n\0"
 _VERSION = 1
@@ -72,10 +71,8 @@ def _open(source: str | bytes, mapped: bool) -> tuple[Callable[[int, int], bytes
     if isinstance(source, bytes):
         return lambda offset, count: source[offset : offset + count], len(source)
     if not mapped:
-        file = io.FileIO(source)
-        ranges = LocalRanges(file)
-        weakref.finalize(ranges, file.close)
-        return ranges.read_at, os.fstat(file.fileno()).st_size
+        descriptor = Descriptor(io.FileIO(source))
+        return descriptor.read_at, descriptor.stat().st_size
     with io.FileIO(source) as file:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 

@@ -6,11 +6,11 @@ tests/storage/test_private_names.py guards that.
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .._importing import at_fork
 from ..errors import StorageError
 
 _held_over_fork: dict[int, Any] = {}
@@ -62,5 +62,4 @@ def _hold_kept() -> None:
     _held_over_fork.update({id(each): each for *_, each in _kept("fsspec.asyn", "AsyncFileSystem")})
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_hold_kept)
+at_fork(before=_hold_kept)

@@ -14,6 +14,7 @@ import os
 import re
 import stat
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,7 +30,6 @@ _NOT_A_PATH = re.compile(r"-$|pipe:|[A-Za-z][\w+.-]+(://|::)")
 _FILE_SCHEME = re.compile(r"file:(//(localhost(?=/))?)?")
 
 MOST_OPEN = 64
-_HAS_PREAD = hasattr(os, "pread")
 
 _COMPARED_BYTES = 4096
 
@@ -101,23 +101,37 @@ def _hidden(path: str) -> str:
 
 
 class Descriptor:
-    """Closed with its last reference, so that the pool takes none from a thread in mid-read."""
+    """A file that is read at explicit offsets, and so stays safe in threads and after a fork.
+
+    It closes with its last reference, so that the pool takes none from a thread in mid-read.
+    """
 
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
+        self._lock = threading.Lock()  # For Windows, which has to seek.
         self.fileno = file.fileno
 
     def read_into(self, offset: int, buffer: Any) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self.fileno(), [buffer], offset)
-        self._file.seek(offset)
-        return self._file.readinto(buffer) or 0
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.readinto(buffer) or 0
 
     def read(self, offset: int, count: int) -> bytes:
-        if _HAS_PREAD:
+        """One call of the system's, which may give fewer bytes than there are."""
+        if hasattr(os, "pread"):
             return os.pread(self.fileno(), count, offset)
-        self._file.seek(offset)
-        return self._file.read(count) or b""
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(count) or b""
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        parts = []
+        while count > 0 and (part := self.read(offset, min(count, 1 << 30))):
+            parts.append(part)
+            offset, count = offset + len(part), count - len(part)
+        return b"".join(parts)
 
     def stat(self) -> os.stat_result:
         return os.fstat(self.fileno())

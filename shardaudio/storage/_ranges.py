@@ -5,10 +5,9 @@ from __future__ import annotations
 import io
 import os
 import stat
-import threading
 from typing import Any, NamedTuple, Protocol
 
-from ._local import require_unchanged
+from ._local import Descriptor, require_unchanged
 from ._stream import BUFFER_BYTES, PositionedStream, adapt, can_seek
 
 
@@ -23,28 +22,20 @@ class Ranges(Protocol):
         """Return `count` bytes, or fewer at the end of the file."""
 
 
-class LocalRanges:
-    """With a `status`, a read fails once the file is no longer as that says."""
+class _UsersFile(Descriptor):
+    """A read fails once the file is no longer as `status` says."""
 
-    def __init__(self, file: io.FileIO, status: os.stat_result | None = None) -> None:
-        self._file, self._status = file, status
-        self._lock = threading.Lock()
+    def __init__(self, file: io.FileIO, status: os.stat_result) -> None:
+        super().__init__(file)
+        self._status = status
 
     def read_at(self, offset: int, count: int) -> bytes:
-        parts = []
-        while count > 0 and (part := self._read_some(offset, count)):
-            parts.append(part)
-            offset, count = offset + len(part), count - len(part)
-        if self._status is not None:
-            require_unchanged(self._status, os.fstat(self._file.fileno()))
-        return b"".join(parts)
+        data = super().read_at(offset, count)
+        require_unchanged(self._status, self.stat())
+        return data
 
-    def _read_some(self, offset: int, count: int) -> bytes:
-        if hasattr(os, "pread"):
-            return os.pread(self._file.fileno(), min(count, 1 << 30), offset)
-        with self._lock:  # Windows, which has no fork either
-            self._file.seek(offset)
-            return self._file.read(count)
+    def __del__(self) -> None:
+        """It is not ours to close."""
 
 
 class Window(PositionedStream):
@@ -86,7 +77,7 @@ def window_on(stream: Any) -> Window | None:
         return None
     status = os.fstat(raw.fileno())
     is_regular = stat.S_ISREG(status.st_mode)
-    return Window(LocalRanges(raw, status), 0, status.st_size) if is_regular else None
+    return Window(_UsersFile(raw, status), 0, status.st_size) if is_regular else None
 
 
 def buffered(window: Window, buffer_bytes: int = BUFFER_BYTES) -> io.BufferedReader:

@@ -21,8 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import shardaudio as sa
 from shardaudio.formats._keys import Naming
 from shardaudio.index._reading import read_shard
-from shardaudio.storage._local import open_local
-from shardaudio.storage._ranges import LocalRanges
+from shardaudio.storage._local import Descriptor, open_local
 
 MEMBERS = [member for n in range(6) for member in clip_members(f"d/k{n}", 900 + 100 * n, seed=n)]
 PACKERS = {
@@ -151,13 +150,13 @@ def recording():
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    counts, read_at = [], LocalRanges.read_at
+    counts, read_at = [], Descriptor.read_at
 
     def counting(self, offset, count):
         counts.append(count)
         return read_at(self, offset, count)
 
-    monkeypatch.setattr(LocalRanges, "read_at", counting)
+    monkeypatch.setattr(Descriptor, "read_at", counting)
     return counts
 
 

@@ -10,7 +10,6 @@ in its own place in its own file.
 from __future__ import annotations
 
 import io
-import os
 import struct
 import zlib
 from typing import NamedTuple
@@ -57,7 +56,7 @@ class CopyReader:
         """Whether it has a finished copy's header and length."""
         descriptor = self.file.descriptor()
         is_whole = descriptor.stat().st_size == file_bytes(self._size)
-        return is_whole and os.pread(descriptor.fileno(), _HEADER.size, 0) == self._header
+        return is_whole and descriptor.read(0, _HEADER.size) == self._header
 
     def filled(self) -> int:
         """About how many of the shard's bytes are there."""
@@ -70,8 +69,7 @@ class CopyReader:
             count = min(BLOCK_BYTES, self._size - number * BLOCK_BYTES)
             offset = _HEADER.size + number * _RECORD_BYTES
             try:
-                descriptor = self.file.descriptor()
-                record = os.pread(descriptor.fileno(), count + _CRC_BYTES, offset)
+                record = self.file.descriptor().read(offset, count + _CRC_BYTES)
             except OSError:
                 raise DamagedCopyError from None
             if len(record) < count + _CRC_BYTES:

@@ -17,6 +17,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
+from ..._importing import at_fork
+
 T = TypeVar("T")
 
 _THREAD_NAME = "shardaudio-io"
@@ -36,8 +38,7 @@ def _after_fork() -> None:
     _tasks.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)
 
 
 def event_loop() -> asyncio.AbstractEventLoop:
@@ -113,6 +114,7 @@ class BackgroundCall(Generic[T]):
 
     def __init__(self, function: Callable[[], T]) -> None:
         self.future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self.future.set_running_or_notify_cancel()
         self._job: Job[Any] | None = None
         self._is_cancelled = False
         self._thread = threading.Thread(
@@ -147,14 +149,4 @@ def _may_wait() -> bool:
 
 def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     """Unlike an executor's, this thread ends with the call, and never holds up the exit."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, name="shardaudio-call", daemon=True).start()
-    return asyncio.wrap_future(future)
+    return asyncio.wrap_future(BackgroundCall(function).future)
