@@ -1,4 +1,7 @@
+import itertools
 import os
+import time
+import types
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,6 +31,23 @@ def backend(request, monkeypatch):
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("SHARDAUDIO_BACKEND", request.param)
     return request.param
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Short pauses, and a clock for retries that moves 0.05 s with each failure and else stands.
+
+    So a transfer gives up after 20 failures for each second of its budget, on any machine.
+    """
+    from shardaudio.storage.remote import _retry
+
+    clock = types.SimpleNamespace(monotonic=itertools.count(0, 0.05).__next__, sleep=time.sleep)
+    monkeypatch.setattr(_retry, "time", clock)
+    monkeypatch.setattr(_retry, "_FIRST_PAUSE_SECONDS", 0.002)
+    monkeypatch.setattr(_retry, "_LONGEST_PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr(_retry, "LEAST_BUDGET_SECONDS", 1.0)
+    monkeypatch.setattr(_retry, "FIRST_CONTACT_SECONDS", 0.3)
+    _retry.servers_heard.clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

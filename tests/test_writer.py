@@ -326,7 +326,7 @@ def test_an_exception_leaves_a_stream_that_readers_call_truncated(tmp_path):
         keys_in(tmp_path / "s.tar")
 
 
-def test_an_upload_that_fails_half_way_leaves_nothing(tmp_path, monkeypatch):
+def test_an_upload_that_fails_half_way_leaves_nothing(tmp_path, monkeypatch, hasty):
     def put_half(self, source, target):
         self.pipe_file(target, b"half")
         raise OSError("no space")

@@ -3,6 +3,7 @@
 import random
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -228,9 +229,9 @@ def test_other_threads_run_while_it_decodes():
     try:
         thread.start()
         may_run.set()
-        for _ in range(50):
-            if not has_run.is_set():
-                decode("portable", frames, (16000, 1, 16, 4096), 0, 0, 3_000_000, None)
+        deadline = time.monotonic() + 60
+        while not has_run.is_set() and time.monotonic() < deadline:
+            decode("portable", frames, (16000, 1, 16, 4096), 0, 0, 3_000_000, None)
         assert has_run.is_set()
     finally:
         sys.setswitchinterval(interval)

@@ -253,10 +253,10 @@ def test_the_output_does_not_depend_on_threads_and_none_is_left(corpus):
         batches = samples.audio_batches(max_seconds=0.5, crop_seconds=0.1, threads=threads)
         return [(batch["__key__"], batch["audio"].tolist()) for batch in batches]
 
-    before = threading.active_count()
+    before = set(threading.enumerate())
     assert read(None) == read(3)
     next(iter(sa.WebDataset(corpus[0]).audio_batches(8, threads=3)))
-    assert threading.active_count() == before
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.fixture

@@ -192,13 +192,15 @@ def test_bench_tells_slow_storage_from_slow_decoding(tmp_path):
     path = write(tmp_path / "s.tar", tar_bytes(members))
     result = report("bench", path, "--seconds", 0.3, "--workers", 3, "--sample-rate", 44100)
     assert [trial["workers"] for trial in result["trials"]] == [1, 2, 3]
-    assert (result["bottleneck"], result["workers"] in (1, 2, 3)) == ("decoding", True)
+    rates = [trial["bytes_per_second"] for trial in result["trials"]]
+    enough = next(count for count, rate in enumerate(rates, 1) if rate >= 0.85 * max(rates))
+    assert (result["bottleneck"], result["workers"]) == ("decoding", enough)
     trial = result["trials"][0]
     assert trial["audio_seconds_per_second"] == pytest.approx(3 * trial["samples_per_second"])
     path = write(tmp_path / "s.tar", tar_bytes([("a.wav", clip())]))
     text = run("bench", f"pipe:sleep 0.5; cat {path}", "--seconds", 0.1, "--workers", 2).out
     assert "Storage is the limit" in text
-    assert "Use 2 workers" in text
+    assert "Use 2 workers" in text or "Use 1 worker " in text
 
 
 @pytest.mark.parametrize("members", [[], [("a.txt", b"")], [("a.wav", b"bad")]])

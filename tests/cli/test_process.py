@@ -168,8 +168,8 @@ def test_an_interrupt_that_wakes_no_wait_is_noticed():
     future, earlier = Future(), signal.signal(signal.SIGINT, signal.default_int_handler)
     give_up = threading.Timer(20, future.set_result, [None])
     give_up.start()
-    threading.Timer(0.3, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012  # It may come before the wait does.
+        threading.Timer(0.3, _thread.interrupt_main).start()
         result_of(future)
     give_up.cancel()
     signal.signal(signal.SIGINT, earlier)

@@ -92,16 +92,25 @@ def test_a_cut_at_any_byte_is_noticed_and_only_whole_samples_arrive(format, fold
     entries, marker = layout(data)
     # A sample is known to be whole once the next one's header, or a byte of the marker, is there.
     known_from = {0: 0, 2: entries[2].offset_data, 5: entries[5].offset_data, 7: marker + 1}
-    for size in range(marker + 1024):
-        found, (error,) = read_leniently(tmp_path / "cut.tar", data[:size])
+    path, errors = tmp_path / "cut.tar", Collect()
+    assert read_leniently(path, data[: marker + 1024]) == (everything, [])
+    dataset = sa.WebDataset(path, handler=errors, empty_check=False)
+    # The other formats are longer. They are cut at every 7th byte, and around each block's end.
+    sizes = [
+        n for n in range(marker + 1024) if format == "ustar" or n % 7 == 0 or (n + 2) % 512 < 5
+    ]
+    for size in reversed(sizes):
+        os.truncate(path, size)
+        errors.clear()
+        found, (error,) = members_of(dataset), errors
         assert isinstance(error, sa.TruncatedShardError)
+        assert (error.url, dataset.stats["skipped"]) == (str(path), 1)
         assert "truncated" in str(error)
         assert len(found) in known_from
         assert found == everything[: len(found)]
         assert len(found) >= max(count for count, start in known_from.items() if size >= start)
         inside = [e.name for e in entries if e.offset_data <= size < e.offset_data + e.size]
         assert inside in ([], [error.member])
-    assert read_leniently(tmp_path / "cut.tar", data[: marker + 1024]) == (everything, [])
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)

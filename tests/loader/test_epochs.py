@@ -115,13 +115,15 @@ def test_stats_are_summed_over_workers(workers, corpus):
     assert all(0 < stats[share] <= 1 for share in ("reading", "decoding", "waiting"))
 
 
-def test_waiting_tells_a_starved_model_from_a_fed_one(corpus):
-    starved = sa.WebLoader(job(corpus[0]).map(lambda batch: time.sleep(0.05) or batch))
-    fed = sa.WebLoader(job(corpus[0]))
-    for loader, pause in (starved, 0), (fed, 0.05):
-        for _ in loader:
-            time.sleep(pause)
-    assert fed.stats["waiting"] < 0.5 < starved.stats["waiting"]
+def test_waiting_tells_a_starved_model_from_a_fed_one(corpus, monkeypatch):
+    seconds = []  # The clock moves only by these.
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(seconds))
+    loader = sa.WebLoader(job(corpus[0]).map(lambda batch: seconds.append(3) or batch))
+    for step_seconds in 1, 27:
+        for number, _ in enumerate(loader, 1):
+            waited, worked = 3 * number, step_seconds * (number - 1)
+            assert loader.stats["waiting"] == waited / (waited + worked)
+            seconds.append(step_seconds)
 
 
 LOADERS = {

@@ -85,20 +85,20 @@ def test_a_killed_ddp_job_carries_on_exactly_or_on_three_ranks(tmp_path):
     sizes = [60, 25, 45, 30, 50]
     _, keys = write_corpus(tmp_path, sizes)
 
-    def train(ranks, name, steps=50, epochs=2):
+    def train(ranks, name, steps=50, epochs=2, wrapper=()):
         options = ["--urls", tmp_path / "shard-*.tar", "--steps", steps, "--epochs", epochs]
-        return torchrun(tmp_path, ranks, ROOT / "examples/train_ddp.py", tmp_path / name, *options)
+        script = *wrapper, ROOT / "examples/train_ddp.py"
+        return torchrun(tmp_path, ranks, *script, tmp_path / name, *options)
 
     unbroken = lines_of(train(2, "unbroken.pt"))
 
-    with train(2, "killed.pt") as job:
+    with train(2, "killed.pt", wrapper=[Path(__file__).with_name("stuck_job.py")]) as job:
         for line in job.stdout:
             if json.loads(line)["step"] == 13:
                 kill_with_its_children(job.pid)
                 break
     state = torch.load(tmp_path / "killed.pt")["data"][0]
-    assert state["epoch"] == 0
-    assert 0 < state["step"] < 50
+    assert (state["epoch"], state["step"]) == (0, 10)
     shutil.copy(tmp_path / "killed.pt", tmp_path / "three.pt")
 
     lines_of(train(2, "killed.pt"))

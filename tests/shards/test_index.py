@@ -205,9 +205,9 @@ def started(monkeypatch):
 
 def test_processes_build_in_parallel_with_a_bar_and_end(corpus, started, builds, capsys):
     urls, keys = corpus
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     assert keys_of(sa.Shards(urls, workers=2, progress=True)) == keys
-    assert (len(started), builds, threading.active_count()) == (2, [], threads)
+    assert (len(started), builds, set(threading.enumerate()) - threads) == (2, [], set())
     assert all(child.poll() is not None for child in started)
     assert "5/5" in capsys.readouterr().err
     sa.Shards(urls, progress=True)

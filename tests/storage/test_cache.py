@@ -79,7 +79,8 @@ def test_the_query_is_part_of_the_key_and_is_not_stored(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["tar", "zip"])
-def test_the_first_sample_does_not_wait_for_the_shard(kind, tmp_path):
+def test_the_first_sample_does_not_wait_for_the_shard(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardaudio.storage.cache._stream._FINISH_SECONDS", 60)
     members = random_members(80)
     data = tar_bytes(members) if kind == "tar" else zip_bytes(members, zipfile.ZIP_STORED)
 

@@ -306,7 +306,9 @@ def test_a_shard_is_written_to_a_url_that_ceph_signed():
 
 
 @pytest.mark.parametrize("protocol", ["http", "s3"])
-def test_a_retry_after_beyond_the_budget_is_waited_out(protocol, caplog):
+def test_a_retry_after_beyond_the_budget_is_waited_out(protocol, caplog, monkeypatch):
+    monkeypatch.setattr(_retry, "BUDGET_TIMEOUTS", 0)
+
     def faults(request):
         times.append(time.monotonic())
         return None if times[1:] else Fault(429, headers=[("Retry-After", "2")])
@@ -314,7 +316,7 @@ def test_a_retry_after_beyond_the_budget_is_waited_out(protocol, caplog):
     times = []
     with Remote(protocol, {"a.tar": TAR}) as remote:
         remote.server.faults = lambda r: faults(r) if r.path.endswith(".tar") else None
-        assert members_of(remote.dataset("a.tar", timeout=0.33)) == MEMBERS
+        assert members_of(remote.dataset("a.tar")) == MEMBERS
     assert times[1] - times[0] >= 2
     assert [r.levelno for r in caplog.records if "retrying" in r.message] == [logging.WARNING]
 

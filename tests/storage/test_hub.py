@@ -80,7 +80,8 @@ def test_random_access_reuses_a_link_until_it_expires(hub):
 
 
 @pytest.mark.parametrize("path", ["/api/", "/datasets/"])
-def test_the_hubs_rate_limit_is_waited_out(path, hub):
+def test_the_hubs_rate_limit_is_waited_out(path, hub, monkeypatch):
+    monkeypatch.setattr("shardaudio.storage.remote._retry.BUDGET_TIMEOUTS", 0)
     limits = [Fault(429, headers=[("RateLimit", '"api";r=0;t=2')])]
 
     def refusal(request):
@@ -88,7 +89,7 @@ def test_the_hubs_rate_limit_is_waited_out(path, hub):
         return limits[0] if is_limited else None
 
     hub.refusal, start = refusal, time.monotonic()
-    assert members_of(dataset(hub, "0.tar", timeout=0.33)) == MEMBERS[:4]
+    assert members_of(dataset(hub, "0.tar")) == MEMBERS[:4]
     assert sum(request.fault is limits[0] for request in hub.front.requests) <= 2
 
 

@@ -9,7 +9,7 @@ import weakref
 import aiohttp
 import fsspec
 import pytest
-from support.remote import Remote, eventually, random_members
+from support.remote import Remote, random_members, wait_until_hung_up
 from support.server import Fault
 from support.shards import members_of, tar_bytes
 
@@ -24,7 +24,7 @@ TAR = tar_bytes(MEMBERS)
 def test_a_finished_pass_leaves_no_connection(protocol):
     with Remote(protocol, {"a.tar": TAR}) as remote:
         assert members_of(remote.dataset("a.tar")) == MEMBERS
-        eventually(lambda: not remote.server.connections, 5)
+        wait_until_hung_up(remote.server)
 
 
 def test_bytes_that_arrived_before_a_failure_are_kept():

@@ -15,7 +15,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.ceph import new_bucket
-from support.remote import Remote, at_rest, eventually, random_members
+from support.remote import Remote, at_rest, eventually, random_members, wait_until_hung_up
 from support.server import Fault
 from support.shards import members_of, tar_bytes, zip_bytes
 from support.sounds import encode, signal
@@ -123,8 +123,9 @@ def test_the_memory_bound_holds_for_all_open_shards_together(large_files, at_onc
             opener.expect(url)
         for stream in streams * 60:
             stream.read(100_000)
+        eventually(lambda: tracemalloc.get_traced_memory()[1] > bound / 4)
         at_rest(lambda: large_files.server.sent)
-        assert bound / 4 < tracemalloc.get_traced_memory()[1] < bound
+        assert tracemalloc.get_traced_memory()[1] < bound
     finally:
         tracemalloc.stop()
         opener.close()
@@ -154,22 +155,26 @@ def test_leaving_early_leaves_no_thread_socket_or_file(protocol, shuffle, is_cac
         for _ in range(3):
             for _ in remote.dataset("{0..6}.tar", cache_dir=cache, shardshuffle=shuffle):
                 break
-        assert threads() <= before[0]
-        assert not list(tmp_path.iterdir())
-        eventually(lambda: not remote.server.connections, 5)
+        wait_until_hung_up(remote.server)
+        eventually(lambda: threads() <= before[0] and not list(tmp_path.iterdir()))
         eventually(lambda: len(os.listdir("/proc/self/fd")) <= before[1])
 
 
 def test_leaving_early_ends_the_search_for_the_next_index():
+    def searches():
+        return {each for each in threading.enumerate() if each.name == "shardaudio-background"}
+
     def faults(request):
         return Fault("stall") if request.path == "/1.tar.saidx" else None
 
     with Remote("http", {"0.tar": TAR, "1.tar": TAR}, faults=faults) as remote:
+        before = searches()
         for _ in remote.dataset("{0,1}.tar"):
             eventually(lambda: len(remote.server.requests) == 4)
+            assert searches() - before
             break
-        assert "shardaudio-errand" not in {thread.name for thread in threading.enumerate()}
-        eventually(lambda: not remote.server.connections, 5)
+        wait_until_hung_up(remote.server)
+        eventually(lambda: searches() <= before)
 
 
 def test_interleaved_shards_and_the_next_share_the_memory_bound():
@@ -181,10 +186,12 @@ def test_interleaved_shards_and_the_next_share_the_memory_bound():
         tracemalloc.start()
         try:
             urls = {next(samples)["__url__"] for _ in range(100)}
+            eventually(lambda: len(remote.server.gets) >= 5)
+            eventually(lambda: tracemalloc.get_traced_memory()[1] > bound / 4)
             at_rest(lambda: remote.server.sent)
             assert (len(urls), len(remote.server.gets)) == (4, 5)
             assert sum(1 for _ in samples) == 7 * 160 - 100
-            assert bound / 4 < tracemalloc.get_traced_memory()[1] < bound
+            assert tracemalloc.get_traced_memory()[1] < bound
         finally:
             tracemalloc.stop()
 

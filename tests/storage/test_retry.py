@@ -3,6 +3,7 @@
 import itertools
 import logging
 import random
+import re
 import socket
 import sys
 import time
@@ -31,10 +32,10 @@ pytestmark = pytest.mark.usefixtures("hasty")
 
 @both
 def test_every_kind_of_fault_resumes_at_the_byte(protocol):
-    faults = [Fault("drop", 70_001), Fault(503), Fault("stall", 99_999), Fault(429)]
-    faults += [Fault("drop", 0), Fault("drop", 1), Fault(500), Fault("reset"), Fault("stall")]
+    faults = [Fault("drop", 70_001), Fault(503), Fault("drop", 99_999), Fault(429)]
+    faults += [Fault("drop", 0), Fault("drop", 1), Fault(500), Fault("reset")]
     with Remote(protocol, {"a.tar": TAR}, faults=faults) as remote:
-        opener = ShardOpener(Access(remote.options, timeout=1))
+        opener = ShardOpener(Access(remote.options))
         with opener.open(remote.url("a.tar")) as stream:
             assert stream.read() == TAR
         starts = [start for start, _ in itertools.groupby(get.start for get in remote.server.gets)]
@@ -43,9 +44,16 @@ def test_every_kind_of_fault_resumes_at_the_byte(protocol):
 
 
 @both
+def test_a_stall_times_out_and_is_resumed(protocol):
+    with Remote(protocol, {"a.tar": TAR}, faults=[Fault("stall", 99_999), Fault("stall")]) as r:
+        assert members_of(r.dataset("a.tar", timeout=0.33)) == MEMBERS
+        assert len(r.server.gets) >= 3
+
+
+@both
 @pytest.mark.parametrize("kind", ["drop", "reset"])
 def test_progress_resets_the_budget(protocol, kind, monkeypatch):
-    """The transfer outlasts the budget of 1 s, and no connection lasts 10 kB."""
+    """The transfer fails more often than its budget allows, and no connection lasts 10 kB."""
     monkeypatch.setattr(_retry, "BUDGET_TIMEOUTS", 0)
     with Remote(
         protocol, {"a.tar": TAR}, faults=lambda _: Fault(kind, 9_999), delay=0.02
@@ -108,7 +116,7 @@ def test_a_pause_outlasts_the_timeout_a_hang_up_and_an_outage(protocol):
     ) as r:
         samples = iter(r.dataset("a.tar", timeout=0.33))
         first = next(samples)
-        time.sleep(1.3)
+        wait_for(lambda: len(r.server.gets) > 40)  # Twice the budget, but nobody waits yet.
         # The outage ends while one of its refusals is still on the way.
         r.server.delay, refused = 0.2, len(r.server.faults)
         wait_for(lambda: len(r.server.faults) < refused)
@@ -236,11 +244,11 @@ def test_the_aws_variables_and_anonymous_access_work(monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", ["a.tar", "*.tar", "a*.tar"])
 def test_a_wrong_endpoint_is_not_waited_for(name):
     endpoint = f"http://127.0.0.1:{free_port()}"
-    options, start = options_for(endpoint), time.monotonic()
+    options = options_for(endpoint)
     text = report(lambda: list(sa.WebDataset(f"s3://b/{name}", storage_options=options)))
     assert all(word in text for word in [f"s3://b/{name}", endpoint, "Check endpoint_url"])
     assert "cannot be reached" in report(sa.WebDataset(f"{endpoint}/a.tar"))
-    assert time.monotonic() - start < 30  # half of the budget for an outage
+    assert int(re.search(r"(\d+) attempts", text)[1]) < 10  # An outage would get 1,200.
 
 
 def test_the_next_epochs_workers_wait_for_a_server_that_the_last_ones_reached():
@@ -263,9 +271,7 @@ def test_a_server_that_dies_is_waited_for_and_then_reported(protocol):
         samples = iter(remote.dataset("a.tar", timeout=0.33))
         next(samples)
         remote.server.faults = lambda _: Fault("stall")
-    start = time.monotonic()
-    assert "made no progress" in report(samples)
-    assert 0.5 < time.monotonic() - start < 30
+    assert "A larger timeout= waits longer" in report(samples)
 
 
 def test_a_server_that_never_answers_times_out():

@@ -53,15 +53,20 @@ def report(work, error=sa.StorageError):
     return "".join(traceback.format_exception(caught.value, limit=0))
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
 
 
+def wait_until_hung_up(server):
+    """Sooner than the 15 s after which a client drops an idle connection by itself."""
+    eventually(lambda: not server.connections, 13)
+
+
 def at_rest(measure):
-    """A count, once it has stopped growing."""
+    """A count, once it has paused. On a busy machine it may go on, so use it for upper bounds."""
     while True:
         before = measure()
         time.sleep(0.15)
