@@ -17,6 +17,7 @@ from ..formats._detect import open_archive
 from ..index._lookup import IndexLookup
 from ..index._reading import use_checksums
 from ..reading._shard_reader import locate
+from ..runner._pass import close_at_exit
 from ..storage._address import Address
 from ..storage._ranges import from_here
 from ..storage._redact import redact
@@ -60,7 +61,9 @@ class _ArchiveLoader(IterDataPipe[tuple[str, StreamWrapper]]):
             if isinstance(getattr(stream, "file_obj", stream), io.TextIOBase):
                 raise TypeError(f"{path} was opened as text. Give the opener mode='rb'.")
             try:
-                for name, data in _read_files(stream, _address_of(path, stream)):
+                files = _read_files(stream, _address_of(path, stream))
+                close_at_exit.add(files)
+                for name, data in files:
                     inner = os.path.normpath(os.path.join(path, name))
                     yield inner, StreamWrapper(io.BytesIO(data), name=inner)
             except (ShardAudioError, OSError) as error:

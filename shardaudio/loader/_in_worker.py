@@ -116,7 +116,9 @@ class WorkerDataset(PicklesClosures, IterableDataset[Message]):
                 state = for_sending(batches.get_state(is_patch))
                 info = BatchInfo(worker, *stats.take(), samples, state, is_patch)
                 yield Message([self._finish(batch)], info)
-        except ShardAudioError as error:
+        except Exception as error:  # A built-in name: Python may clear ours before it closes this.
+            if not isinstance(error, ShardAudioError):
+                raise
             # DataLoader would rebuild it from its message, without `url` and `member`.
             trace = traceback.format_exc() if self._has_workers else ""
             yield Message([], BatchInfo(worker, *stats.take(), error=error, trace=trace))

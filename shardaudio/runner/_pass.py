@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import itertools
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from types import GeneratorType
@@ -23,6 +25,17 @@ from ._source import StatefulIterator, is_resumable
 from ._states import NOT_EMPTY, PassState, PipelineState
 
 FRESH_PIPELINE = PipelineState(given=0, number=0, empty=0, passes=[])
+
+close_at_exit: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Python may clear our modules before it drops a script's iterators, as it does once torch has
+imported dill. Their generators would then fail as they close, and print tracebacks."""
+
+
+@atexit.register
+def _close_iterators() -> None:
+    for iterator in list(close_at_exit):
+        with contextlib.suppress(ValueError):  # A user's thread is running it.
+            iterator.close()
 
 
 class Pass:
@@ -168,6 +181,7 @@ class PipelineIterator(StatefulIterator[PipelineState]):
         self._corpus = _corpus_of(pipeline.pipeline[0])
         self._pass: Pass | None = None
         self._go_to(saved)
+        close_at_exit.add(self)
 
     def _go_to(self, saved: PipelineState | None) -> None:
         self.close()

@@ -74,6 +74,7 @@ def test_a_signal_handler_can_save(corpus):
 @pytest.mark.parametrize("ending", ["list(loader)", "batches = iter(loader); next(batches)"])
 def test_a_job_with_steps_prints_nothing_at_exit(ending, workers, corpus):
     loader = (
+        "sys.kept = sys.modules['__main__']\n"  # As dill does, so the loader outlives modules.
         "clips = sa.WebDataset(sys.argv[1:], shardshuffle=9).shuffle(8).map(lambda x: x)\n"
         "batches = sa.mix([clips, clips.decode('audio')], [1, 1]).audio_batches(2, threads=2)\n"
         f"loader = sa.WebLoader(batches, steps=5, num_workers={workers})"
@@ -175,3 +176,22 @@ def test_a_batch_that_cannot_be_pickled_is_an_error(kind):
     loader = sa.WebLoader(kind([1, 2]), num_workers=1, collate_fn=lambda _: threading.Lock())
     with pytest.raises(sa.StorageError, match="cannot send a batch"):
         list(loader)
+
+
+LEFT_OPEN = """
+import fsspec
+sys.kept = sys.modules["__main__"]
+fsspec.filesystem("memory").put(sys.argv[1], "/a.tar")
+sources = [
+    sa.WebDataset(sys.argv[1]).decode("audio"),
+    sa.WebDataset("memory://a.tar").audio_batches(2, mono=True, threads=2),
+    sa.datapipes.FileOpener(sys.argv[1:], "b").load_from_tar().webdataset(),
+]
+iterators = list(map(iter, sources))
+print(len(list(map(next, iterators))))
+"""
+
+
+def test_iterators_that_are_left_open_print_nothing_at_exit(corpus):
+    result = run(LEFT_OPEN, corpus[0][0])
+    assert (result.stdout, result.stderr) == ("3\n", "")

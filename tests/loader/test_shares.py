@@ -1,5 +1,6 @@
 """Which rank gets which samples. Here the ranks take turns in one process."""
 
+import gc
 import itertools
 
 import pytest
@@ -38,7 +39,10 @@ def even_corpus(tmp_path_factory):
         lambda clips: sa.mix([clips], [1]),
     ],
 )
-def test_a_dataset_does_not_split_unasked(read, on_each_rank, corpus):
+def test_a_dataset_does_not_split_unasked(read, on_each_rank, corpus, monkeypatch):
+    # A loader that only a traceback holds waits so long for its workers when it is collected.
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
+
     def first(rank):
         with pytest.raises(ValueError, match="2 ranks") as caught:
             next(iter(read(sa.WebDataset(corpus[0]))))
@@ -47,6 +51,7 @@ def test_a_dataset_does_not_split_unasked(read, on_each_rank, corpus):
     for message in on_each_rank(first):
         for way in ("steps=", "even='pad'", "nodesplitter=None", "split_by_node", "world_size="):
             assert way in message
+    gc.collect()
 
 
 @pytest.mark.parametrize(

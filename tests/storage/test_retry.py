@@ -262,7 +262,7 @@ def test_the_next_epochs_workers_wait_for_a_server_that_the_last_ones_reached():
 def test_https_to_a_plain_port_is_a_wrong_address():
     with Server({}) as server:
         url = server.url.replace("http", "https") + "/a.tar"
-        assert "cannot be reached" in report(sa.WebDataset(url))
+        assert "cannot be reached" in report(sa.WebDataset(url, timeout=0.5))
 
 
 @both
