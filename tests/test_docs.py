@@ -59,6 +59,7 @@ def run_page(page, folder, monkeypatch):
             is_remote = re.search(rf"^shardaudio .*{REMOTE.pattern}", block.code, re.MULTILINE)
             assert not is_remote, "fence commands that need a server as console"
             run_shell(block)
+    vars(module).clear()  # Left to the garbage collector, a loader waits 5 s for each worker.
 
 
 def runs_here(page):

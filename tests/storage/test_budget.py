@@ -19,6 +19,8 @@ TAR = tar_bytes(MEMBERS)
 
 FEW_FILES = """
 import json, resource, sys, zlib, shardaudio as sa
+from shardaudio.index import _lookup
+_lookup._ANSWER_SECONDS = 120  # A busy machine must not make it warn.
 urls, options = json.loads(sys.argv[1])
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 parts = [sa.WebDataset([url] * 4, shardshuffle=4, **options) for url in urls]
