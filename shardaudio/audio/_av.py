@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 from collections.abc import Iterator
@@ -56,24 +57,38 @@ class AvClip(Clip):
         self._samples = None
 
 
-def _decode(data: bytes, name: str, demuxer: str | None) -> tuple[Samples, AudioMetaData]:
+@contextlib.contextmanager
+def ffmpeg_errors(name: str) -> Iterator[None]:
+    """Turns FFmpeg's errors into ours."""
     with importing:
         import av
 
     try:
-        with _open(data, demuxer) as container:
-            if not container.streams.audio and container.streams.video:
-                raise no_sound(name)
-            if not container.streams.audio or container.streams.audio[0].codec_context is None:
-                raise damaged(name, "is truncated or has no audio track that FFmpeg can decode")
-            stream = container.streams.audio[0]
-            return _decode_track(stream, container.demux(stream), name, container.format.name)
+        yield
     except MemoryError:
         raise AudioError(f"the {name} data does not fit in memory. Convert it to FLAC.") from None
     except (av.FFmpegError, ValueError, OSError) as error:
         if isinstance(error, AudioError):
             raise
         raise damaged(name, f"is truncated or damaged (FFmpeg: {error})") from None
+
+
+@contextlib.contextmanager
+def open_track(
+    data: bytes, name: str, demuxer: str | None
+) -> Iterator[tuple[InputContainer, AudioStream]]:
+    """The file and its first audio track."""
+    with ffmpeg_errors(name), _open(data, demuxer) as container:
+        if not container.streams.audio and container.streams.video:
+            raise no_sound(name)
+        if not container.streams.audio or container.streams.audio[0].codec_context is None:
+            raise damaged(name, "is truncated or has no audio track that FFmpeg can decode")
+        yield container, container.streams.audio[0]
+
+
+def _decode(data: bytes, name: str, demuxer: str | None) -> tuple[Samples, AudioMetaData]:
+    with open_track(data, name, demuxer) as (container, stream):
+        return _decode_track(stream, container.demux(stream), name, container.format.name)
 
 
 def _open(data: bytes, demuxer: str | None) -> InputContainer:
@@ -116,7 +131,8 @@ def _decode_track(
         decoded = _decode_packet(decoder, packet)
         if to_skip > 0 and packet.size and not blocks:
             given = sum(block.shape[1] for block, _ in decoded)
-            to_skip -= packet_samples(bytes(packet)[:2]) - given
+            head = np.frombuffer(bytes(packet).ljust(2, b"\0"), ">u2", 1)
+            to_skip -= int(packet_samples(head)[0]) - given
         for block, rate in decoded:
             formats.add((rate, len(block)))
             check_format(rate, len(block))
@@ -136,7 +152,7 @@ def _decoder_for(track: AudioCodecContext) -> AudioCodecContext:
 
     decoder: Any = track
     options = {"err_detect": "crccheck+bitstream+buffer+explode"}
-    # libsndfile has libopus too, so samples agree. But FFmpeg's wrapper of it reorders channels
+    # Ogg goes to libopus too, so samples agree. But FFmpeg's wrapper of it reorders channels
     # even in the mappings above 1, which name no loudspeakers.
     if track.codec.canonical_name == "opus" and (track.extradata or b"")[18:19] <= b"\1":
         decoder = av.CodecContext.create("libopus", "r")
@@ -151,7 +167,7 @@ def _decode_packet(decoder: AudioCodecContext, packet: Packet[Any]) -> list[tupl
     amr_rate = _AMR_RATES.get(decoder.codec.canonical_name)
     if amr_rate and 0 < packet.size <= _AMR_PAUSE_BYTES:
         return [(np.zeros((1, amr_rate // _AMR_FRAMES_A_SECOND), np.float32), amr_rate)]
-    return [(_to_floats(frame), frame.sample_rate) for frame in decoder.decode(packet)]
+    return [(to_floats(frame), frame.sample_rate) for frame in decoder.decode(packet)]
 
 
 def _describe(track: AudioCodecContext, samples: Samples) -> tuple[int, str]:
@@ -171,7 +187,7 @@ def _describe(track: AudioCodecContext, samples: Samples) -> tuple[int, str]:
     return bits, encoding[:5] if encoding.startswith("PCM_") else encoding
 
 
-def _to_floats(frame: AudioFrame) -> Samples:
+def to_floats(frame: AudioFrame) -> Samples:
     """PyAV's resampler leaves garbage with threads, and a forked worker hangs collecting that."""
     from av.audio.plane import AudioPlane
 

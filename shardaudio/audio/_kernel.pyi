@@ -7,6 +7,9 @@ from ._flac_native import FlacJob
 def instruction_sets() -> tuple[str, ...]:
     """The paths that this processor can run, fastest first."""
 
+def scan_ogg(data: bytes, /) -> tuple[bytes, bytes] | None:
+    """The two arrays of kernel/ogg.h, or None unless it is one whole and sound Ogg stream."""
+
 def decode(
     instruction_set: str, jobs: list[FlacJob], may_skip: bool, /
 ) -> list[tuple[int, int, int]]:

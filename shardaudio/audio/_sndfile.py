@@ -26,7 +26,6 @@ from ._sndfile_io import MemoryFile, open_in_memory
 
 _BLOCK_FRAMES = 1 << 16
 _LEAD_IN_SECONDS = 3  # A codec settles within this after a seek.
-_LAST_PAGE_FRAMES = 1 << 20  # The most in an Ogg page. libsndfile seeks wrongly in the last.
 _SEEK_FROM_SECONDS = 30
 _UNKNOWN_LENGTH = (1 << 63) - 1
 _WAVE64_ID = b"\xf3\xac\xd3\x11"  # It follows the name of each chunk.
@@ -43,7 +42,7 @@ _PLAIN = {
     "ULAW": ("ULAW", 8),
     "ALAW": ("ALAW", 8),
 }
-_CODED = {"MPEG_LAYER_III": "MP3", "VORBIS": "VORBIS", "OPUS": "OPUS", "GSM610": "GSM"}
+_CODED = {"MPEG_LAYER_III": "MP3", "GSM610": "GSM"}
 
 # libsndfile notes a size that passes the end of an AIFF, AU or Wave64 file only in its log.
 _SIZE_IN_LOG = re.compile(
@@ -70,9 +69,6 @@ def read_blocks(file: MemoryFile, count: int) -> Iterator[Samples]:
 
 
 class SndfileClip(Clip):
-    channel_order: list[int] | None = None
-    """Where the file stores each channel, if not in WAV's order."""
-
     def __init__(
         self, data: bytes, num_frames: int | None = None, is_length_exact: bool = False
     ) -> None:
@@ -81,7 +77,7 @@ class SndfileClip(Clip):
         try:
             with open_in_memory(io.BytesIO(data)) as file:
                 self._name, self._is_plain = file.format, file.subtype in _PLAIN
-                self._can_seek = file.subtype in ("MPEG_LAYER_III", "VORBIS", "OPUS")
+                self._can_seek = file.subtype == "MPEG_LAYER_III"
                 check_format(file.samplerate, file.channels)
                 _check_is_read_rightly(file, data)
                 self._check_log(file.extra_info)
@@ -124,7 +120,7 @@ class SndfileClip(Clip):
 
     def seek_into(self, start: int, out: Samples) -> None:
         rate = self.meta.sample_rate
-        first = min(start - _LEAD_IN_SECONDS * rate, self.meta.num_frames - _LAST_PAGE_FRAMES)
+        first = start - _LEAD_IN_SECONDS * rate
         if self._can_seek and first >= _SEEK_FROM_SECONDS * rate:
             self._read_from(first, start, out)
         else:
@@ -148,8 +144,7 @@ class SndfileClip(Clip):
                     done = len(file.read(out=out.T))
                 else:
                     for block in read_blocks(file, out.shape[1]):
-                        ordered = block[self.channel_order] if self.channel_order else block
-                        out[:, done : done + block.shape[1]] = ordered
+                        out[:, done : done + block.shape[1]] = block
                         done += block.shape[1]
         except soundfile.LibsndfileError as error:
             raise AudioError(_refusal(error)) from None

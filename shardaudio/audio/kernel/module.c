@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "flac.h"
+#include "ogg.h"
 #include "pcm.h"
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
@@ -147,7 +148,33 @@ static PyObject *convert_pcm16(PyObject *module, PyObject *args) {
     return result;
 }
 
+/* It takes only `bytes`, which cannot change between the two passes. */
+static PyObject *scan_ogg(PyObject *module, PyObject *bytes) {
+    char *data;
+    Py_ssize_t size;
+    ogg_index index = {0};
+    (void)module;
+    if (PyBytes_AsStringAndSize(bytes, &data, &size) < 0)
+        return NULL;
+    if (!ogg_scan((const uint8_t *)data, (size_t)size, &index))
+        Py_RETURN_NONE;
+    size_t page_bytes = index.page_count * sizeof *index.pages;
+    size_t head_bytes = index.packet_count * sizeof *index.heads;
+    if (!(index.pages = PyMem_Malloc(page_bytes + head_bytes)))
+        return PyErr_NoMemory();
+    index.heads = (uint16_t *)(index.pages + index.page_count);
+    PyThreadState *thread = PyEval_SaveThread();
+    bool is_sound = ogg_scan((const uint8_t *)data, (size_t)size, &index);
+    PyEval_RestoreThread(thread);
+    PyObject *result = is_sound ? Py_BuildValue("y#y#", index.pages, (Py_ssize_t)page_bytes,
+                                                index.heads, (Py_ssize_t)head_bytes)
+                                : Py_NewRef(Py_None);
+    PyMem_Free(index.pages);
+    return result;
+}
+
 static PyMethodDef methods[] = {
+    {"scan_ogg", scan_ogg, METH_O, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {"convert_pcm16", convert_pcm16, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
