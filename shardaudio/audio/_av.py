@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,7 +88,7 @@ def open_track(
 
 def _decode(data: bytes, name: str, demuxer: str | None) -> tuple[Samples, AudioMetaData]:
     with open_track(data, name, demuxer) as (container, stream):
-        return _decode_track(stream, container.demux(stream), name, container.format.name)
+        return decode_track(stream, container.demux(stream), name, container.format.name)
 
 
 def _open(data: bytes, demuxer: str | None) -> InputContainer:
@@ -111,14 +111,14 @@ def _open(data: bytes, demuxer: str | None) -> InputContainer:
     return container
 
 
-def _decode_track(
-    stream: AudioStream, packets: Iterator[Packet[Any]], name: str, demuxer: str
+def decode_track(
+    stream: AudioStream, packets: Iterable[Packet[Any]], name: str, demuxer: str
 ) -> tuple[Samples, AudioMetaData]:
     track, stated = stream.codec_context, 0
     if stream.duration and stream.time_base and demuxer not in _GUESS_LENGTH:
         stated = round(stream.duration * stream.time_base * track.sample_rate)
         check_decoded(stated * track.channels)
-    decoder = _decoder_for(track)
+    decoder = track if track.is_open else _decoder_for(track)
     blocks: list[Samples] = []
     formats, count = set(), 0
     # Opus's header has the last word on how much to skip. FFmpeg 5 writes too little into WebM and
@@ -194,11 +194,11 @@ def to_floats(frame: AudioFrame) -> Samples:
     channels, kind = len(frame.layout.channels), _SAMPLE_TYPES[frame.format.packed.name]
     if frame.format.is_planar:  # `frame.planes` reads past its end from 8 channels on.
         planes = [memoryview(AudioPlane(frame, channel)) for channel in range(channels)]
-        values = np.stack([np.frombuffer(plane, kind, frame.samples) for plane in planes])
+        values = np.array([np.frombuffer(plane, kind, frame.samples) for plane in planes])
     else:
         plane = memoryview(AudioPlane(frame, 0))
         values = np.frombuffer(plane, kind, frame.samples * channels).reshape(-1, channels).T
-    samples = values.astype(np.float32)
+    samples = values.astype(np.float32, copy=not frame.format.is_planar)
     if values.dtype.kind == "u":
         samples -= np.float32(128)
     if values.dtype.kind != "f":

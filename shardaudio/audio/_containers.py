@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ._av import AvClip
 from ._clip import Clip, check_decoded, damaged, truncated
+from ._mp4 import open_mp4
 from ._source import MemorySource
 from ._tags import end_before_tags, skip_id3v2
 
@@ -286,7 +287,8 @@ class Container(NamedTuple):
     """Raises at a cut, and returns what FFmpeg is to read. By default it finds cuts itself."""
 
     def open(self, data: bytes) -> Clip:
-        return AvClip(self.check(data), self.name, self.demuxer)
+        data = self.check(data)
+        return open_mp4(data) if self is _MP4 else AvClip(data, self.name, self.demuxer)
 
 
 ADTS = Container("AAC", "aac", rb"\xff[\xf0\xf1\xf8\xf9]", _check_adts)

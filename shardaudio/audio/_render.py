@@ -27,6 +27,11 @@ class FrameWindow:
     start: int
     count: int
     length: int
+    is_random: bool = False
+
+    def read_into(self, clip: Clip, samples: Samples) -> None:
+        """A random crop may seek. A window that the user has placed is exact."""
+        (clip.seek_into if self.is_random else clip.read_into)(self.start, samples)
 
 
 Part = tuple[Clip, FrameWindow, Samples]
@@ -123,7 +128,7 @@ class Rendering:
             start = self._shared_start(meta, draw, stems)
         else:
             start = int(draw * (meta.num_frames - count + 1))
-        return self._checked(meta, FrameWindow(start, count, length))
+        return self._checked(meta, FrameWindow(start, count, length, is_random=True))
 
     def _shared_start(
         self, meta: AudioMetaData, draw: float, stems: Sequence[AudioMetaData]
@@ -159,10 +164,10 @@ class Rendering:
                 for index, samples in zip(indices, stored, strict=True)
             ]
             unread = set(read_together(reads))
-            for number, (clip, start, samples) in enumerate(reads):
+            for number, (clip, _, samples) in enumerate(reads):
                 try:
                     if number in unread:
-                        clip.read_into(start, samples)
+                        parts[indices[number]][1].read_into(clip, samples)
                     self._convert(clip, samples, parts[indices[number]][2])
                 except Exception as error:
                     errors[indices[number]] = error
@@ -170,7 +175,7 @@ class Rendering:
 
     def render_into(self, clip: Clip, window: FrameWindow, out: Samples) -> None:
         samples = self._as_stored(clip, window, out)
-        clip.read_into(window.start, samples)
+        window.read_into(clip, samples)
         self._convert(clip, samples, out)
 
     def _turns(self, parts: Sequence[Part]) -> Iterator[list[int]]:
