@@ -9,6 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g1 -DFLAC_NO_HINTS"
 TESTS = [ROOT / "tests/audio/test_flac.py", ROOT / "tests/audio/test_kernel.py"]
+TESTS += [ROOT / "tests/audio/test_ogg_scan.py"]
 
 
 def main():

@@ -1,6 +1,8 @@
 """The package as a user gets it: installed outside the checkout, it runs the main job."""
 
 import os
+import re
+import runpy
 import shutil
 import site
 import subprocess
@@ -9,6 +11,7 @@ import sysconfig
 import tarfile
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 from support.outside import ROOT, program
@@ -16,7 +19,7 @@ from support.outside import ROOT, program
 from shardaudio.audio._backend import available_backends
 
 FOLDERS = ("benchmarks", "docs", "examples", "shardaudio", "shards", "tests")
-FILES = ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.cfg", "setup.py")
+FILES = ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "run", "setup.cfg", "setup.py")
 OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")
 
 
@@ -62,23 +65,25 @@ def main_job(call):
     return output
 
 
-def test_the_sdist_gives_an_abi3_wheel_with_the_kernel(source, call, tmp_path):
-    call("python", "-c", "from setuptools.build_meta import *; build_sdist('..')", cwd=source)
+def test_the_manylinux_wheel_has_the_kernel_and_needs_no_compiler(source, call, tmp_path):
+    runpy.run_path(str(source / "run"))["build_wheel"](Path(sys.executable), tmp_path)
     (sdist,) = tmp_path.glob("*.tar.gz")
     files = {str(path.relative_to(source)) for path in source.glob("*/**/*") if path.is_file()}
     with tarfile.open(sdist) as tar:
         assert files <= {name.partition("/")[2] for name in tar.getnames()}
     shutil.rmtree(source)
 
-    call("python", "-m", "pip", "wheel", *OFFLINE, sdist)
     (wheel,) = tmp_path.glob("*.whl")
     assert ("-cp311-abi3-" if sys.version_info >= (3, 11) else "-cp310-cp310-") in wheel.name
+    # Wherever torch's wheels install, so must ours. `exp`, `log` and `pow` would ask for 2.29.
+    assert min(map(int, re.findall(r"manylinux_2_(\d+)_", wheel.name))) <= 28
     with zipfile.ZipFile(wheel) as archive:
         python = {name for name in files if name.startswith("shardaudio/") and ".py" in name}
         assert python | {"shardaudio/py.typed"} <= set(archive.namelist())
-    install(call, wheel)
-    best = available_backends()[0]
-    assert f"back end: {best}" in main_job(call)
+    install(call, wheel, CC="no-such-compiler")
+    kernel = call("python", "-c", "from shardaudio.audio import _kernel; print(_kernel.__file__)")
+    assert kernel.startswith(str(tmp_path / "environment"))
+    assert f"back end: {available_backends()[0]}" in main_job(call)
 
 
 def test_from_git_and_with_no_compiler_it_says_what_decodes(source, call):

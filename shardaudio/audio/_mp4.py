@@ -58,7 +58,7 @@ def _packet_ticks(data: memoryview) -> int:
     if any(_boxes(data, b"moov/mvex")):  # Fragments have tables of their own.
         return 0
     for track in _boxes(data, b"moov/trak"):
-        if not any(box[8:12] == b"soun" for box in _boxes(track, b"mdia/hdlr")):
+        if not any(bytes(box[8:12]) == b"soun" for box in _boxes(track, b"mdia/hdlr")):
             continue
         lists = (*_boxes(track, b"edts/elst"), *_boxes(track, b"mdia/minf/stbl/stsd"))
         if any(int.from_bytes(box[4:8], "big") > 1 for box in lists):

@@ -17,6 +17,7 @@ from ._clip import AudioMetaData, Clip, Samples, check_decoded, check_format, da
 from ._ogg_pages import OggStream
 
 _PACKETS_AT_ONCE = 128
+_NO_POSITION = -1
 
 Decode = Callable[[list[bytes], int], Samples]
 """Takes a stream's next packets and the frames that they should give."""
@@ -54,11 +55,16 @@ class OggClip(Clip):
 
     def _find_end(self) -> int:
         """The last page may state less than its packets hold, to trim the encoder's padding."""
-        counts, total = self._stream.counts, int(self._edges[-1])
-        earlier = max(int(counts[-2]) - self._headers, 0) if len(counts) > 1 else 0
-        least = int(self._edges[earlier])
-        stated = self._stream.page(-1).granule - (self._excess(earlier - 1) if least else 0)
-        return stated if least <= stated <= total else total
+        page, earlier = self._last_page()
+        least, total = int(self._edges[earlier]), int(self._edges[-1])
+        granule = self._stream.page(page).granule
+        stated = granule - (self._excess(earlier - 1) if least else 0)
+        return stated if granule != _NO_POSITION and least <= stated <= total else total
+
+    def _last_page(self) -> tuple[int, int]:
+        """The last on which a packet ends, and how many packets of sound end before it."""
+        page = self._stream.page_of(len(self._stream.heads) - 1)
+        return page, max(int(self._stream.counts[page - 1]) - self._headers, 0) if page else 0
 
     def _excess(self, packet: int) -> int:
         """How far the page on which this packet ends is ahead of the count."""

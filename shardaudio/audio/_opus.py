@@ -33,7 +33,8 @@ def packet_samples(heads: NDArray[np.uint16]) -> NDArray[np.int64]:
     """At 48 kHz, from each packet's first two bytes."""
     code = heads >> 8 & 3
     frames = np.where(code == 3, heads & 0x3F, 1 + (code > 0))
-    return frames * _FRAME_SAMPLES.take(heads >> 11)
+    samples: NDArray[np.int64] = frames * _FRAME_SAMPLES.take(heads >> 11)
+    return samples
 
 
 @functools.cache

@@ -52,9 +52,9 @@ def _quarter_blocks(setup_end: bytes, exponents: int) -> NDArray[np.int64]:
             modes = flags.copy()
     if not modes:
         raise damaged("Vorbis", "is damaged: its setup header names no mode")
-    sizes = [1 << (exponents >> 4 * is_long & 15) for is_long in modes]
+    sizes = [(1 << (exponents >> 4 * is_long & 15)) // 4 for is_long in modes]
     numbers = np.arange(256) >> 1 & (1 << (len(modes) - 1).bit_length()) - 1
-    return np.take(sizes, numbers, mode="clip") // 4
+    return np.array(sizes, np.int64).take(numbers, mode="clip")
 
 
 class VorbisClip(OggClip):
@@ -74,8 +74,7 @@ class VorbisClip(OggClip):
 
     def _check_for_lost_packets(self, exponents: int) -> None:
         """A copy that passed over damage has whole pages, but its positions jump by some blocks."""
-        counts = self._stream.counts
-        if len(counts) < 2 or (earlier := int(counts[-2]) - _HEADER_PACKETS) < 2:
+        if (earlier := self._last_page()[1]) < 2:
             return
         jump = self._excess(earlier - 1) - self._excess(1)
         if jump > 1 << (exponents >> 4) and 4 * jump % (1 << (exponents & 15)) == 0:

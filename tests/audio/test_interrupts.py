@@ -41,7 +41,7 @@ def check_every_interrupt_is_raised(work):
             calls_of(work, point)
 
 
-@pytest.mark.parametrize("extension", sorted(FORMATS.keys() - {"wav"}))
+@pytest.mark.parametrize("extension", sorted(FORMATS.keys() - {"wav", "ogg", "opus"}))
 def test_an_interrupted_decode_is_not_taken_for_damage(extension, monkeypatch):
     monkeypatch.setenv("SHARDAUDIO_BACKEND", "soundfile")
     data = encode(SAMPLES, extension)

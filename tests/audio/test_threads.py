@@ -45,11 +45,11 @@ sys.exit(os.waitpid(child, 0)[1] != 0)
 @pytest.mark.parametrize(
     ("kind", "moment"),
     [
-        ("opus", "soundfile:vio_"),  # A program's own use of soundfile holds soundfile's lock.
-        ("opus", "_sndfile_io:size"),
-        ("opus", "soundfile:<module>"),
+        ("aiff", "soundfile:vio_"),  # A program's own use of soundfile holds soundfile's lock.
+        ("aiff", "_sndfile_io:size"),
+        ("aiff", "soundfile:<module>"),
         ("webm", "av.about:<module>"),
-        ("webm", "_av:_to_floats"),
+        ("webm", "_av:to_floats"),
     ],
 )
 def test_a_process_forked_while_a_thread_decodes_can_decode(kind, moment, tmp_path):
@@ -58,7 +58,7 @@ def test_a_process_forked_while_a_thread_decodes_can_decode(kind, moment, tmp_pa
 
 
 def test_threads_get_what_one_thread_gets():
-    files = [*FILES, recording("webm", 1, 900), recording("m4a", 1, 900)]
+    files = [*FILES, recording("webm", 1, 900), recording("m4a", 1, 900), recording("opus", 1, 900)]
     expected = [decode(data) for data in files]
     with ThreadPoolExecutor(4) as pool:
         for index, audio in enumerate(pool.map(decode, files * 100)):

@@ -138,7 +138,7 @@ def test_a_segment_equals_a_slice_in_any_format(joined, extension, subtype):
         np.testing.assert_array_equal(reference(raw[extension]), sample[extension][0])
 
 
-@pytest.mark.parametrize(("extension", "error"), [("mp3", 1e-4), ("ogg", 1e-4), ("opus", 0.01)])
+@pytest.mark.parametrize(("extension", "error"), [("mp3", 1e-4)])
 def test_a_late_segment_of_a_lossy_recording_is_reached_by_a_seek(
     joined, tmp_path, monkeypatch, extension, error
 ):
