@@ -66,7 +66,12 @@ class VorbisClip(OggClip):
         # For FFmpeg: the sizes of two headers, then all three. It has no use for the comments.
         self._setup = bytes([2, _HEADER.size, 7]) + header[: _HEADER.size] + b"\3vorbis" + setup
         table = _quarter_blocks(setup[-_MODES_BYTES:], exponents)
-        quarters = table.take(stream.heads[_HEADER_PACKETS:] >> 8)
+        first_bytes = stream.heads[_HEADER_PACKETS:] >> 8
+        if (first_bytes & 1).any():
+            raise damaged(
+                "Vorbis", "is damaged or two files joined: a header stands amid its sound"
+            )
+        quarters = table.take(first_bytes)
         lengths = np.zeros_like(quarters)  # The first block only starts the overlap.
         np.add(quarters[:-1], quarters[1:], out=lengths[1:])
         super().__init__(stream, lengths, (rate, channels, "VORBIS"))

@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from support.command import members_in, report
 from support.ffmpeg import PICTURES, check_like_ffmpeg, convert, recording
 from support.ogg import edited, packets_of, paged, pages_of
 from support.shards import tar_bytes, write
@@ -87,6 +88,12 @@ def test_packets_may_run_over_several_pages(kind, has_kernel, monkeypatch):
         monkeypatch.setattr(_ogg_pages, "available_backends", lambda: ("soundfile",))
     assert torch.equal(sa.load(data, 0, RATE)[0], whole)
     check_crops_are_slices(data)
+
+
+def test_a_header_amid_vorbis_is_an_error_for_a_crop_too():
+    packets = packets_of(bursts("ogg -c:a libvorbis -q:a 10", 1))
+    with pytest.raises(sa.AudioError, match="two files joined"):
+        sa.load(paged([*packets[:9], packets[1], *packets[9:]], 1), 15000, 9)
 
 
 def test_vorbis_copied_from_webm_has_exact_crops():
@@ -243,3 +250,15 @@ def test_a_cut_in_m4a_whose_audio_states_no_size_is_noticed():
     for size in (len(data) - 1, len(data) // 2):
         with pytest.raises(sa.AudioError, match="truncated"):
             sa.info(data[:size])
+
+
+def test_pack_seeks_to_a_segment_of_opus(decoded, tmp_path):
+    data = bursts("opus -b:a 96k")
+    write(tmp_path / "talk.opus", data)
+    row = {"audio_filepath": "talk.opus", "offset": 17, "duration": 1}
+    manifest = write(tmp_path / "m.jsonl", json.dumps(row).encode())
+    report("pack", manifest, tmp_path / "out/a.tar", "--format", "wav", "--workers", "1")
+    assert RATE <= sum(decoded) < 2 * RATE
+    (wav,) = (member for name, member in members_in(tmp_path / "out") if name.endswith("wav"))
+    expected = sa.load(data, 17 * RATE, RATE)[0]
+    np.testing.assert_allclose(sa.load(wav)[0], expected, rtol=0, atol=1e-4)

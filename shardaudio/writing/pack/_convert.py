@@ -11,7 +11,7 @@ from ...audio._encode import FORMATS, encode_audio, nearest_rate
 from ...audio._probe import clip_names, open_clip
 from ...audio._render import Rendering
 from ...audio._source import MemorySource, Source
-from ...audio._transforms import SomeChannels
+from ...audio._transforms import Excerpt, SomeChannels
 from ...corpus._items import Item, Part
 from ...errors import AudioError, SampleError, ShardAudioError
 from ...formats._keys import KeyRule, Naming
@@ -127,7 +127,7 @@ def _convert(
     # Floats would round 32-bit integers.
     samples = clip.read_integers(start, count) if format == "wav" and keeps_values else None
     if samples is None:
-        samples = rendering.render(clip, rendering.window(meta, start, count))
+        samples = rendering.render(Excerpt(clip, start, count), rendering.window(meta, 0, count))
     bits = 16 if meta.bits_per_sample <= 16 else 24 if meta.bits_per_sample <= 24 else None
     encoded = encode_audio(samples, rendering.rate(meta), format, bits)
     if bits is None and format == "flac":

@@ -17,8 +17,9 @@ static float gains[256 - LOWEST_GAIN]; /* by steps of a quarter of an octave */
 static float left_shares[NO_POSITION];
 
 void mp3_prepare_spectrum(void) {
+    /* With exp2, the wheel would need glibc 2.29. */
     for (int gain = LOWEST_GAIN; gain < 256; gain++)
-        gains[gain - LOWEST_GAIN] = (float)exp2((gain - UNIT_GAIN) / 4.0);
+        gains[gain - LOWEST_GAIN] = (float)sqrt(sqrt(ldexp(1, gain - UNIT_GAIN)));
     for (int position = 0; position < NO_POSITION; position++) {
         const double angle = position * PI / 12;
         left_shares[position] = (float)(sin(angle) / (sin(angle) + cos(angle)));
