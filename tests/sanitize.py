@@ -8,7 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g1 -DNO_UNROLLING"
-TESTS = [ROOT / "tests/audio/test_flac.py", ROOT / "tests/audio/test_kernel.py"]
+NAMES = ["flac", "flac_kernel", "mp3_kernel", "resample", "binding"]
+TESTS = [ROOT / f"tests/audio/test_{name}.py" for name in NAMES]
 
 
 def main():
@@ -34,7 +35,11 @@ def main():
         # `python -m` puts the working directory, and so this build, first on the path.
         # A sanitizer's report would be lost in pytest's capture of file descriptors.
         pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *TESTS]
-        pytest += ["-k", "not soundfile", *sys.argv[1:]]  # That back end runs none of our C.
+        pytest += [
+            "-k",
+            "not soundfile and not full_scale",
+            *sys.argv[1:],
+        ]  # None of our C; too slow.
         return subprocess.call(pytest, cwd=library, env=os.environ | variables)
 
 

@@ -5,15 +5,11 @@
  * mends most inputs' CRCs, so that mutations reach the code behind them in both decoders.
  */
 #include <FLAC/stream_decoder.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "../../shardaudio/audio/kernel/flac.h"
+#include "../../shardaudio/audio/kernel/instruction_sets.h"
+#include "require.h"
 
 enum { PREFIX = 5, COUNT = 6000, STREAM_HEADER = 42, RATE = 16000 };
-
-#define REQUIRE(condition) ((condition) ? (void)0 : (fputs(#condition "\n", stderr), abort()))
 
 /* The linker sends the kernel's calls here. */
 static bool is_mending;
@@ -185,8 +181,8 @@ __attribute__((destructor)) static void report(void) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < PREFIX)
         return 0;
-    const flac_kernels *found[MAX_KERNELS];
-    const size_t count = flac_list_kernels(found);
+    instruction_set found[MAX_INSTRUCTION_SETS];
+    const size_t count = list_instruction_sets(found);
     flac_format format = {RATE, data[0] % 8 + 1u, data[1] % 29 + 4u,
                           (data[3] << 8 | data[4]) % 65535 + 1u};
     size -= PREFIX;
@@ -196,13 +192,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (data[0] < 224) {
         flac_job mending = whole;
         is_mending = true;
-        flac_decode(found[0], &mending, 1, false);
+        flac_decode(found[0].flac, &mending, 1, false);
         is_mending = false;
     }
     flac_decode(&flac_portable, &whole, 1, false);
     for (size_t i = 0; i < count; i++) {
-        check_together(found[i], &whole, data[2]);
-        check_skip(found[i], &whole, data[2] * 16);
+        check_together(found[i].flac, &whole, data[2]);
+        check_skip(found[i].flac, &whole, data[2] * 16);
     }
     write_stream_header(stream, &format);
     memcpy(stream + STREAM_HEADER, frames, size);

@@ -2,9 +2,10 @@
 #include "../mp3/mp3.h"
 #include "../resample/resample.h"
 
-#ifndef WIDTH /* The tests try each width, on any processor. */
-#define WIDTH 4
+#ifndef PORTABLE_WIDTH /* The fuzzer chooses another. */
+#define PORTABLE_WIDTH 4
 #endif
+#define WIDTH PORTABLE_WIDTH
 #include "kernels.h"
 
 const mp3_kernels mp3_portable = {WIDTH, synthesise};

@@ -1,22 +1,16 @@
-"""The C extension itself. These tests also run under AddressSanitizer and UBSan."""
+"""The FLAC and PCM kernels. These tests also run under the sanitizers, and for Arm."""
 
 import random
-import sys
-import threading
 
 import numpy as np
 import pytest
-from support import flac_writer, sounds
-from support.sounds import encode, signal
+from support import flac_writer
 
-import shardaudio as sa
 from shardaudio.audio import _kernel
-from shardaudio.audio._flac_format import read_metadata
-from shardaudio.audio._source import MemorySource
 
 
 def decode(name, *job, may_skip=False):
-    return _kernel.decode(name, [job], may_skip)[0]
+    return _kernel.decode_flac(name, [job], may_skip)[0]
 
 
 def exact(data):
@@ -28,25 +22,6 @@ def run(name, frames, format, count):
     out = np.zeros((format[1], count), np.int32)
     status, consumed, sample = decode(name, exact(frames), format, 0, 0, count, out)
     return status == 0, consumed, sample, out[:, :sample].tobytes()
-
-
-def test_the_widest_instruction_set_that_the_processor_has_is_chosen(monkeypatch):
-    core = np._core if np.__version__ >= "2" else np.core
-    features = core._multiarray_umath.__cpu_features__
-    expected = ("avx2", "portable") if features.get("AVX2") else ("portable",)
-    monkeypatch.delenv("SHARDAUDIO_BACKEND", raising=False)
-    if all(features.get(f"AVX512{name}") for name in ["F", "BW", "CD", "VBMI2", "VNNI"]):
-        expected = ("avx512", *expected)
-    assert _kernel.instruction_sets() == expected
-    assert sa.backend() == expected[0]
-    used, original = [], _kernel.decode
-    monkeypatch.setattr(_kernel, "decode", lambda *args: used.append(args[0]) or original(*args))
-    sounds.decode(encode(signal(100)))
-    for name in expected:
-        monkeypatch.setenv("SHARDAUDIO_BACKEND", name)
-        assert sa.backend() == name
-        sounds.decode(encode(signal(100)))
-    assert used == [expected[0], *expected]
 
 
 def assert_lanes_are_exact(name, rng, blocks, depth, settings):
@@ -166,7 +141,7 @@ def test_streams_that_share_the_lanes_do_not_affect_each_other(seed, instruction
         out = np.zeros((channels, samples.shape[1] - first), np.int32)
         jobs.append((exact(data), (16000, channels, depth, size or 1), 0, first, out.shape[1], out))
         expected.append(samples[:, first:] if is_sound else None)
-    results = _kernel.decode(instruction_set, jobs, True)
+    results = _kernel.decode_flac(instruction_set, jobs, True)
     for job, result, samples in zip(jobs, results, expected, strict=True):
         assert (result[0] == 0) == (samples is not None)
         assert samples is None or np.array_equal(job[-1], samples)
@@ -182,12 +157,6 @@ def test_pcm_is_converted_exactly_at_any_alignment(count, shift):
     assert canvas[0].tolist() == [9, *(values / 32768), 9]
 
 
-@pytest.mark.parametrize("out", [np.empty((1, 5), np.float32), np.empty((1, 4), np.int32)])
-def test_pcm_needs_an_output_that_fits(out):
-    with pytest.raises(ValueError, match="output array"):
-        _kernel.convert_pcm16(bytes(8), out)
-
-
 def test_nothing_is_written_outside_the_output(instruction_set):
     _, frames, samples = flac_writer.random_stream(random.Random(0), 2, 16, 20, 192)
     canvas = np.full((2, 3000), 12345, np.int32)
@@ -196,42 +165,3 @@ def test_nothing_is_written_outside_the_output(instruction_set):
     assert np.array_equal(canvas[:, 500:2500], samples[:, 100:2100])
     assert (canvas[:, :500] == 12345).all()
     assert (canvas[:, 2500:] == 12345).all()
-
-
-@pytest.mark.parametrize(
-    "out",
-    [
-        np.empty((2, 99), np.float32),
-        np.empty((1, 100), np.float32),
-        np.empty((2, 100), np.float64),
-        np.empty((2, 100), np.uint32),
-        np.empty((100, 2), np.float32).T,
-        np.empty((2, 100), np.float32)[::-1],
-        np.broadcast_to(np.float32(0), (2, 100)),
-    ],
-)
-def test_an_unfit_output_is_refused(out):
-    data = bytearray(4)
-    jobs = [(data, (16000, 2, 16, 192), 0, 0, 100, each) for each in (None, out)]
-    with pytest.raises(ValueError, match=r"output array|read-only"):
-        _kernel.decode("portable", jobs, False)
-    data.clear()  # which fails if a view of it is still held
-
-
-def test_other_threads_run_while_it_decodes():
-    data = encode(signal(3_000_000))
-    frames = data[read_metadata(MemorySource(data), 0).first_frame_offset :]
-    may_run, has_run = threading.Event(), threading.Event()
-    thread = threading.Thread(target=lambda: may_run.wait() and has_run.set())
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1000)  # Now only a released lock lets the other thread in.
-    try:
-        thread.start()
-        may_run.set()
-        for _ in range(50):
-            if not has_run.is_set():
-                decode("portable", frames, (16000, 1, 16, 4096), 0, 0, 3_000_000, None)
-        assert has_run.is_set()
-    finally:
-        sys.setswitchinterval(interval)
-        thread.join()

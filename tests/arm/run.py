@@ -1,0 +1,33 @@
+"""Builds the kernels for aarch64, and runs their tests under QEMU. Arguments go to pytest.
+
+It needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+FLAGS = ["-std=c11", "-O3", "-ffp-contract=fast", "-fwrapv", "-static"]
+TESTS = ["test_flac_kernel.py", "test_flac.py", "test_mp3_kernel.py", "test_resample.py"]
+TOO_SLOW = "full_scale"  # It resamples thousands of channels.
+
+
+def main():
+    kernel = ROOT / "shardaudio/audio/kernel"
+    sources = [HERE / "server.c", *set(kernel.rglob("*.c")) - {kernel / "module.c"}]
+    with tempfile.TemporaryDirectory() as folder:
+        server = Path(folder, "server")
+        subprocess.run(["aarch64-linux-gnu-gcc", *FLAGS, *sources, "-lm", "-o", server], check=True)
+        variables = {"SHARDAUDIO_TEST_ARM_SERVER": str(server), "PYTHONPATH": str(HERE)}
+        pytest = [sys.executable, "-m", "pytest", "-q", "-p", "emulated_kernel"]
+        pytest += [ROOT / "tests/audio" / name for name in TESTS]
+        pytest += ["-k", f"not soundfile and not ({TOO_SLOW})", *sys.argv[1:]]
+        return subprocess.call(pytest, cwd=ROOT, env=os.environ | variables)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
