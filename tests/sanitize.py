@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g1 -DNO_UNROLLING"
 NAMES = ["flac", "flac_kernel", "mp3_kernel", "resample", "binding"]
 TESTS = [ROOT / f"tests/audio/test_{name}.py" for name in NAMES]
+LEFT_OUT = "soundfile or full_scale"  # The first runs none of our C, and the second is too slow.
 
 
 def main():
@@ -35,11 +36,7 @@ def main():
         # `python -m` puts the working directory, and so this build, first on the path.
         # A sanitizer's report would be lost in pytest's capture of file descriptors.
         pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *TESTS]
-        pytest += [
-            "-k",
-            "not soundfile and not full_scale",
-            *sys.argv[1:],
-        ]  # None of our C; too slow.
+        pytest += ["-k", f"not ({LEFT_OUT})", *sys.argv[1:]]
         return subprocess.call(pytest, cwd=library, env=os.environ | variables)
 
 

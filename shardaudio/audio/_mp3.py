@@ -1,8 +1,8 @@
 """MPEG audio's framing: where the frames are, and which of their samples are the clip's.
 
-The kernel decodes Layer III (_mp3_native.py), and libsndfile the other layers. Without a Xing header
-libsndfile estimates the length from the first frame and stops there, and it never reports a cut. So
-it gets only the frames that are counted here.
+The kernel decodes Layer III (_mp3_native.py), and libsndfile the other layers. Without a Xing
+header libsndfile estimates the length from the first frame and stops there, and it never reports a
+cut. So it gets only the frames that are counted here.
 """
 
 from __future__ import annotations

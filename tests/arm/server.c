@@ -1,7 +1,7 @@
 /* Runs the kernels for another process, which may be on another architecture. run.py builds it.
  *
- * A request is a count of buffers, and each buffer after its size. The first holds 64-bit numbers: a
- * function's number and its arguments. The reply is the same buffers, as the function left them.
+ * A request is a count of buffers, and each buffer after its size. The first holds 64-bit numbers:
+ * a function's number and its arguments. The reply is the same buffers, as the function left them.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,7 +20,9 @@ static void decode_flac(int64_t *n, buffer *b, size_t count) {
     flac_job *jobs = calloc(count / 2 + 1, sizeof *jobs);
     for (size_t i = 0; i < count / 2; i++) {
         const int64_t *a = n + 1 + 8 * i;
-        jobs[i] = (flac_job){b[2 * i].data, b[2 * i].size, {a[0], a[1], a[2], a[3]},
+        jobs[i] = (flac_job){b[2 * i].data,
+                             b[2 * i].size,
+                             {a[0], a[1], a[2], a[3]},
                              {a[7] ? b[2 * i + 1].data : NULL, a[6], a[5], a[6], a[7] == 'f'},
                              {0, a[4]}};
     }
@@ -61,8 +63,8 @@ static void convert_pcm16(int64_t *n, buffer *b, size_t count) {
     pcm16_to_float(b[0].data, b[0].size / 2, b[1].data);
 }
 
-static void (*const functions[])(int64_t *, buffer *, size_t) = {
-    decode_flac, walk_mp3, decode_mp3, plan_and_resample, convert_pcm16};
+static void (*const functions[])(int64_t *, buffer *, size_t) = {decode_flac, walk_mp3, decode_mp3,
+                                                                 plan_and_resample, convert_pcm16};
 
 int main(void) {
     instruction_set found[MAX_INSTRUCTION_SETS];

@@ -51,9 +51,7 @@ def test_the_widest_instruction_set_that_the_processor_has_is_chosen(monkeypatch
     assert _kernel.instruction_sets() == expected
     assert sa.backend() == expected[0]
     used, original = [], _kernel.decode_flac
-    monkeypatch.setattr(
-        _kernel, "decode_flac", lambda *args: used.append(args[0]) or original(*args)
-    )
+    monkeypatch.setattr(_kernel, "decode_flac", lambda *a: used.append(a[0]) or original(*a))
     sounds.decode(encode(signal(100)))
     for name in expected:
         monkeypatch.setenv("SHARDAUDIO_BACKEND", name)

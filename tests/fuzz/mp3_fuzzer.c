@@ -1,8 +1,8 @@
 /* A libFuzzer target for the MP3 kernel. A crop must equal the slice, a mix the average, and all
  * instruction sets each other. run.py builds it.
  *
- * An input is four bytes (channels, a crop's start and length, and a way to walk), then frames, each
- * after its size in two bytes.
+ * An input is four bytes (channels, a crop's start and length, and a way to walk), then frames,
+ * each after its size in two bytes.
  */
 #include <math.h>
 

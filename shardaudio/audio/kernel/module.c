@@ -161,8 +161,8 @@ static PyObject *walk_mp3(PyObject *module, PyObject *args) {
     if (require(table.len == sizeof sizes && removed >= 0 && removed <= offset, "bad arguments")) {
         int64_t ends[MOST_FRAMES];
         memcpy(&sizes, table.buf, sizeof sizes);
-        size_t count =
-            mp3_walk(data.buf, (size_t)data.len, (size_t)offset, &sizes, removed, ends, MOST_FRAMES);
+        size_t count = mp3_walk(data.buf, (size_t)data.len, (size_t)offset, &sizes, removed, ends,
+                                MOST_FRAMES);
         result = PyBytes_FromStringAndSize((const char *)ends, (Py_ssize_t)(count * sizeof *ends));
     }
     PyBuffer_Release(&table);

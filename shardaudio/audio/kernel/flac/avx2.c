@@ -77,7 +77,7 @@ AVX2 INLINE window open_window(const residual_lanes *l, rice_lanes *r, size_t fi
 }
 
 AVX2 INLINE vector take_code(window *w, const residual_lanes *l, const rice_lanes *r,
-                                  size_t first) {
+                             size_t first) {
     /* AVX2 cannot count leading zeros, but a float's exponent does. With no stop bit in sight the
      * exponent is zero, and the length comes out far beyond any window. */
     __m256 top = _mm256_cvtepi32_ps(_mm256_srlv_epi32(w->high, load(r->drop + first)));
@@ -96,7 +96,7 @@ AVX2 INLINE vector take_code(window *w, const residual_lanes *l, const rice_lane
 /* Returns a mask of the lanes whose codes did not fit or lie at the data's end. `before` gets
  * the positions from which to read those again. */
 AVX2 INLINE uint32_t close_window(const window *w, residual_lanes *l, const rice_lanes *r,
-                                       size_t first, int32_t *before) {
+                                  size_t first, int32_t *before) {
     vector live = load(r->live + first), position = load(l->position + first);
     vector failed = _mm256_or_si256(w->overrun, _mm256_cmpgt_epi32(w->used, all(64)));
     store(before + first, position);
@@ -116,7 +116,7 @@ static void redo_lanes(residual_lanes *l, rice_lanes *r, const int32_t *before, 
 
 /* Reads as many whole windows as `count` rows hold, and returns the rows done. */
 AVX2 INLINE uint32_t read_windows(residual_lanes *l, rice_lanes *r, uint32_t lanes, row *rows,
-                                       uint32_t count, int codes) {
+                                  uint32_t count, int codes) {
     uint32_t done = 0;
     for (; done + (uint32_t)codes <= count; done += (uint32_t)codes) {
         /* Makes the byte offsets come from memory, which is faster than from a vector. */
@@ -144,7 +144,7 @@ AVX2 INLINE uint32_t read_windows(residual_lanes *l, rice_lanes *r, uint32_t lan
 
 /* The widest parameter decides how many codes are likely to fit a window. */
 AVX2 INLINE void read_run(residual_lanes *l, rice_lanes *r, uint32_t lanes, row *rows,
-                               uint32_t count) {
+                          uint32_t count) {
     uint32_t done = 0;
     int32_t widest = 0;
     for (uint32_t lane = 0; lane < LANES; lane++)
@@ -193,7 +193,7 @@ AVX2 INLINE vector pair(vector low, vector high) {
 
 /* Two 16-bit samples share a lane, so that one multiply-add covers two taps. */
 AVX2 INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t count,
-                                 ptrdiff_t taps) {
+                            ptrdiff_t taps) {
     _Alignas(64) row coefficients[MAX_ORDER / 2], tile[MAX_ORDER + TILE_ROWS];
     row *pairs = tile + MAX_ORDER;
     vector newest[2];
@@ -226,7 +226,7 @@ AVX2 INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t 
 }
 
 AVX2 INLINE void predict_32(const predictor *p, size_t lanes, row *rows, size_t count,
-                                 ptrdiff_t taps) {
+                            ptrdiff_t taps) {
     for (row *end = rows + count; rows < end; rows++) {
         UNROLLED
         for (size_t v = 0; v < lanes; v += 8) {
@@ -247,7 +247,7 @@ AVX2 INLINE vector load_odd_lanes(const int32_t *p) {
 }
 
 AVX2 INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t count,
-                                 ptrdiff_t taps) {
+                            ptrdiff_t taps) {
     for (row *end = rows + count; rows < end; rows++) {
         UNROLLED
         for (size_t v = 0; v < lanes; v += 8) {
@@ -269,7 +269,7 @@ AVX2 INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t 
 }
 
 AVX2 INLINE void predict_taps(const predictor *p, size_t lanes, row *rows, size_t count,
-                                   ptrdiff_t taps) {
+                              ptrdiff_t taps) {
     if (p->arithmetic == SAMPLES_16)
         predict_16(p, lanes, rows, count, taps);
     else if (p->arithmetic == SUMS_32)

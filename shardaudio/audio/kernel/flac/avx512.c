@@ -13,8 +13,7 @@ AVX512 INLINE void store(void *p, vector v) { _mm512_storeu_si512(p, v); }
 AVX512 INLINE vector all(int32_t value) { return _mm512_set1_epi32(value); }
 AVX512 INLINE vector add(vector a, vector b) { return _mm512_add_epi32(a, b); }
 AVX512 INLINE vector subtract(vector a, vector b) { return _mm512_sub_epi32(a, b); }
-AVX512 INLINE vector load_quarters(const void *a, const void *b, const void *c,
-                                        const void *d) {
+AVX512 INLINE vector load_quarters(const void *a, const void *b, const void *c, const void *d) {
     vector v = _mm512_castsi128_si512(_mm_loadu_si128(a));
     v = _mm512_inserti32x4(v, _mm_loadu_si128(b), 1);
     v = _mm512_inserti32x4(v, _mm_loadu_si128(c), 2);

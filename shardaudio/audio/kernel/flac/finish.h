@@ -8,7 +8,7 @@
 #include "flac.h"
 
 INLINE void restore_stereo(int32_t *restrict a, int32_t *restrict b, size_t count,
-                                stereo_mode stereo) {
+                           stereo_mode stereo) {
     if (stereo == LEFT_SIDE) {
         for (size_t i = 0; i < count; i++)
             b[i] = (int32_t)((uint32_t)a[i] - (uint32_t)b[i]);
@@ -26,8 +26,8 @@ INLINE void restore_stereo(int32_t *restrict a, int32_t *restrict b, size_t coun
 
 /* Restores left and right, and converts to floats in place if asked. Returns false if a sample
  * does not fit the stream's bit depth. */
-INLINE bool finish_channels(int32_t *const *channels, uint32_t count,
-                                 const flac_format *format, stereo_mode stereo, bool as_float) {
+INLINE bool finish_channels(int32_t *const *channels, uint32_t count, const flac_format *format,
+                            stereo_mode stereo, bool as_float) {
     const uint32_t half = 1u << (format->depth - 1);
     const float scale = 1.0f / (float)half;
     uint32_t excess = 0;

@@ -72,8 +72,7 @@ INLINE uint32_t shift_right(uint32_t sum, uint32_t factor) {
 }
 
 /* Samples are also kept in 16 bits, which every vector unit multiplies fastest. */
-INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t count,
-                            size_t taps) {
+INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t count, size_t taps) {
     int16_t coefficients[MAX_ORDER][LANES], samples[MAX_ORDER + TILE_ROWS][LANES];
     uint32_t factors[LANES];
     for (size_t lane = 0; lane < LANES; lane++)
@@ -96,8 +95,7 @@ INLINE void predict_16(const predictor *p, size_t lanes, row *rows, size_t count
     }
 }
 
-INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t count,
-                            size_t taps) {
+INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t count, size_t taps) {
     for (row *end = rows + count; rows < end; rows++) {
         VECTORISED
         for (size_t lane = 0; lane < lanes; lane++) {
@@ -110,8 +108,7 @@ INLINE void predict_64(const predictor *p, size_t lanes, row *rows, size_t count
     }
 }
 
-INLINE void predict_taps(const predictor *p, size_t lanes, row *rows, size_t count,
-                              size_t taps) {
+INLINE void predict_taps(const predictor *p, size_t lanes, row *rows, size_t count, size_t taps) {
     if (p->arithmetic != SAMPLES_16)
         predict_64(p, lanes, rows, count, taps);
     else if (lanes == 8)

@@ -17,9 +17,9 @@ enum {
     MAX_VALUE = 15 + (1 << 13) - 1,
 };
 
-/* What the next LOOKUP_BITS bits say. The low byte is the code's length with its signs, and the high
- * byte its symbol. If the code is longer, or has an escape, the length is 0, and the high byte says
- * where in its tree to start searching. */
+/* What the next LOOKUP_BITS bits say. The low byte is the code's length with its signs, and the
+ * high byte its symbol. If the code is longer, or has an escape, the length is 0, and the high byte
+ * says where in its tree to start searching. */
 static uint16_t lookups[TREES][1 << LOOKUP_BITS];
 static uint32_t last_words[CODE_COUNT]; /* the highest 32 bits that start with each code */
 static float powers[MAX_VALUE + 1];

@@ -1,13 +1,17 @@
 /* The Huffman tables of ISO/IEC 11172-3. Some tables share a *tree* of codes.
  *
- * A tree is the list of its leaves from left to right, so the codes follow from their lengths. A leaf
- * is 0xLSS: a length, and a symbol that is two values of four bits, or four of one bit.
+ * A tree is the list of its leaves from left to right, so the codes follow from their lengths. A
+ * leaf is 0xLSS: a length, and a symbol that is two values of four bits, or four of one bit.
  */
 enum { NO_TREE = 255 }; /* The table takes no bits, and all its values are zero. */
 
-static const uint8_t table_trees[32] = {NO_TREE, 0, 1, 2, NO_TREE, 3, 4, 5, 6, 7, 8, 9, 10, 11, NO_TREE, 12, 13, 13, 13, 13, 13, 13, 13, 13, 14, 14, 14, 14, 14, 14, 14, 14};
-static const uint8_t table_linbits[32] = {[16] = 1, 2, 3, 4, 6, 8, 10, 13, 4, 5, 6, 7, 8, 9, 11, 13};
-static const uint16_t tree_starts[] = {0, 4, 13, 22, 38, 54, 90, 126, 162, 226, 290, 354, 610, 866, 1122, 1378, 1394, 1410};
+static const uint8_t table_trees[32] = {NO_TREE, 0,  1,  2,       NO_TREE, 3,  4,  5,  6,  7,  8,
+                                        9,       10, 11, NO_TREE, 12,      13, 13, 13, 13, 13, 13,
+                                        13,      13, 14, 14,      14,      14, 14, 14, 14, 14};
+static const uint8_t table_linbits[32] = {[16] = 1, 2, 3, 4, 6, 8, 10, 13,
+                                          4,        5, 6, 7, 8, 9, 11, 13};
+static const uint16_t tree_starts[] = {0,   4,   13,  22,  38,  54,   90,   126,  162,
+                                       226, 290, 354, 610, 866, 1122, 1378, 1394, 1410};
 
 // clang-format off
 static const uint16_t huffman_codes[] = {

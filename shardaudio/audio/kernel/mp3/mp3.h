@@ -84,7 +84,8 @@ typedef struct {
 
 extern synthesis_tables mp3_synthesis;
 
-/* A stream's frames, by the third byte of their header: their size, or 0 if they are not its own. */
+/* A stream's frames, by the third byte of their header: their size, or 0 if they are not its own.
+ */
 typedef struct {
     uint16_t sizes[256];
 } mp3_frame_sizes;

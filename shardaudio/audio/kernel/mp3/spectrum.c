@@ -84,7 +84,8 @@ static void undo_intensity(const mp3_frame *frame, const granule_info *g, float 
         const band b = layout->bands[i];
         if (!is_silent(b, right, stride))
             has_lines[b.window] = has_lines[LONG_WINDOW] = true;
-        const uint32_t source = i + windows < layout->count ? i : i - windows; /* The top has none. */
+        const uint32_t source =
+            i + windows < layout->count ? i : i - windows; /* The top has none. */
         float shares[2];
         const bool is_placed = !has_lines[b.window] && find_shares(frame, g, source, shares);
         for (uint32_t k = 0; k < b.count; k++) {

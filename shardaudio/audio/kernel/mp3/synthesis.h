@@ -1,8 +1,9 @@
 /* From lines to samples, with one granule in each lane. vector/kernels.h includes it.
  *
- * Every step works in place on LINES vectors, which hold SLOTS values for each subband. Lanes differ
- * in their block types, so each step multiplies by constants that are chosen for each lane. A step
- * is skipped only where it would change nothing, so no lane's result depends on its neighbours.
+ * Every step works in place on LINES vectors, which hold SLOTS values for each subband. Lanes
+ * differ in their block types, so each step multiplies by constants that are chosen for each lane.
+ * A step is skipped only where it would change nothing, so no lane's result depends on its
+ * neighbours.
  */
 
 /* One in the lanes that have a block type in a subband, and zero in the others. */

@@ -10,8 +10,8 @@
 #ifndef SHARDAUDIO_RESAMPLE_H
 #define SHARDAUDIO_RESAMPLE_H
 
-#include "../vector/roots.h"
 #include "../common.h"
+#include "../vector/roots.h"
 
 enum { MAX_BLOCK = 1 << 15, MAX_PASSES = 15 };
 
