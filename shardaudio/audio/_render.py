@@ -152,7 +152,7 @@ class Rendering:
     def render_all(self, parts: Sequence[Part]) -> dict[int, Exception]:
         """`render_into` for each, but FLAC clips share vector lanes. Returns errors, by index."""
         _free_a_large_block()
-        errors = {}
+        errors: dict[int, Exception] = {}
         for indices in self._turns(parts):
             try:
                 stored = [self._as_stored(*parts[index]) for index in indices]

@@ -12,7 +12,7 @@ import sys
 
 import numpy as np
 
-DECODE_FLAC, WALK_MP3, DECODE_MP3, RESAMPLE, CONVERT_PCM16 = range(5)
+DECODE_FLAC, WALK_MP3, DECODE_MP3, RESAMPLE, CONVERT_PCM16, SCAN_OGG = range(6)
 
 
 @functools.cache
@@ -78,6 +78,11 @@ def resample(name, plan, samples, out):
 
 def convert_pcm16(data, out):
     _fill(out, _call(CONVERT_PCM16, [], data, out)[1][1])
+
+
+def scan_ogg(data):
+    numbers, buffers = _call(SCAN_OGG, [0, 0, 0], data, bytes(len(data)), bytes(2 * len(data)))
+    return (buffers[1][: numbers[1]], buffers[2][: numbers[2]]) if numbers[0] else None
 
 
 sys.modules["shardaudio.audio._kernel"] = sys.modules[__name__]

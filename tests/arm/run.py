@@ -12,7 +12,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 FLAGS = ["-std=c11", "-O3", "-ffp-contract=fast", "-fwrapv", "-static"]
-TESTS = ["test_flac_kernel.py", "test_flac.py", "test_mp3_kernel.py", "test_resample.py"]
+NAMES = ["flac", "flac_kernel", "mp3_kernel", "resample", "ogg_scan"]
 TOO_SLOW = "full_scale or librispeech or any_wrong_bit"  # Other tests run the same code.
 
 
@@ -24,7 +24,7 @@ def main():
         subprocess.run(["aarch64-linux-gnu-gcc", *FLAGS, *sources, "-lm", "-o", server], check=True)
         variables = {"SHARDAUDIO_TEST_ARM_SERVER": str(server), "PYTHONPATH": str(HERE)}
         pytest = [sys.executable, "-m", "pytest", "-q", "-p", "emulated_kernel"]
-        pytest += [ROOT / "tests/audio" / name for name in TESTS]
+        pytest += [ROOT / f"tests/audio/test_{name}.py" for name in NAMES]
         pytest += ["-k", f"not soundfile and not ({TOO_SLOW})", *sys.argv[1:]]
         return subprocess.call(pytest, cwd=ROOT, env=os.environ | variables)
 

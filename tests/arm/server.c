@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "../../shardaudio/audio/kernel/instruction_sets.h"
+#include "../../shardaudio/audio/kernel/ogg.h"
 #include "../../shardaudio/audio/kernel/pcm.h"
 
 typedef struct {
@@ -63,8 +64,15 @@ static void convert_pcm16(int64_t *n, buffer *b, size_t count) {
     pcm16_to_float(b[0].data, b[0].size / 2, b[1].data);
 }
 
-static void (*const functions[])(int64_t *, buffer *, size_t) = {decode_flac, walk_mp3, decode_mp3,
-                                                                 plan_and_resample, convert_pcm16};
+static void scan_ogg(int64_t *n, buffer *b, size_t count) {
+    ogg_index index = {0, 0, b[1].data, b[2].data};
+    n[0] = ogg_scan(b[0].data, b[0].size, &index);
+    n[1] = index.page_count * sizeof *index.pages;
+    n[2] = index.packet_count * sizeof *index.heads;
+}
+
+static void (*const functions[])(int64_t *, buffer *, size_t) = {
+    decode_flac, walk_mp3, decode_mp3, plan_and_resample, convert_pcm16, scan_ogg};
 
 int main(void) {
     instruction_set found[MAX_INSTRUCTION_SETS];

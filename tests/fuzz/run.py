@@ -46,7 +46,14 @@ def resample_seed(rng):
     return struct.pack("8H", *numbers, *lengths) + rng.randbytes(37)
 
 
-SEEDS = {"flac": flac_seed, "mp3": mp3_seed, "resample": resample_seed}
+def ogg_seed(rng):
+    from support.ogg import paged
+
+    packets = [rng.randbytes(rng.choice([0, 1, 30, 255, 700])) for _ in range(rng.randint(1, 6))]
+    return paged(packets, rng.choice([1, 3, 255]))
+
+
+SEEDS = {"flac": flac_seed, "mp3": mp3_seed, "resample": resample_seed, "ogg": ogg_seed}
 
 
 def main():
