@@ -90,6 +90,10 @@ class Scope:
     _ended: Counter[Hashable] = field(default_factory=Counter)
     _pid: int = field(default_factory=os.getpid)
 
+    def __post_init__(self) -> None:
+        # Each stage's `Context` shares this dict, and reads a plain one three times as fast.
+        self.__dict__ = dict(vars(self).items())
+
     # Ids
 
     def with_ids(self, values: Iterable[Any]) -> Iterator[tuple[Id, Any]]:

@@ -120,11 +120,12 @@ class Descriptor:
 
     def read(self, offset: int, count: int) -> bytes:
         """One call of the system's, which may give fewer bytes than there are."""
-        if hasattr(os, "pread"):
+        try:
             return os.pread(self.fileno(), count, offset)
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(count) or b""
+        except AttributeError:  # To ask first would cost time with every sample.
+            with self._lock:
+                self._file.seek(offset)
+                return self._file.read(count) or b""
 
     def read_at(self, offset: int, count: int) -> bytes:
         parts = []
