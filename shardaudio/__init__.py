@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .audio._backend import backend as backend
     from .audio._clip import AudioMetaData as AudioMetaData
     from .autodecode import DecodingError as DecodingError
+    from .dataset._files import Files as Files
     from .dataset._mix import mix as mix
     from .dataset._shards import Shards as Shards
     from .dataset._web_dataset import WebDataset as WebDataset
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 _NAMES_BY_MODULE = {
     "._limits": "limits",
     "._load": "info load",
+    ".dataset._files": "Files",
     ".dataset._shards": "Shards",
     "._show": "show",
     ".audio._backend": "backend",

@@ -1,158 +1,284 @@
-"""The samples that a manifest lists: each row's audio file, with the row as JSON."""
+"""The samples that manifests list: each row's audio file, with the row as JSON.
+
+A row's key and cut depend on the other rows of its file. So the rows are first written to a
+temporary file, while SQLite counts each file's rows, and then read back.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
+import marshal
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._problems import Problem
+from .._wording import spell
 from ..errors import LabelError
 from ..formats._keys import KeyRule
-from ..labels._columns import columns_of, is_audio_file, name_in
-from ..labels._cuts import Cut
+from ..labels._columns import AnyCase, columns_of, is_audio_file, name_in
 from ..labels._match import cut_columns_of
 from ..labels._options import Reading
-from ..labels._read import read_rows
-from ..storage._access import Options
+from ..labels._read import FileRow, read_rows
+from ..storage._access import Access
 from ..storage._open import is_remote, local_path
 from ..storage._redact import redact, without_secrets
-from ._items import Item, Part, RowCut
+from ._items import Finding, Item, Part, RowCut, RowPlace, cut_from_list, cut_to_list
 from ._keys import readable_key, renamed
+from ._scratch import as_blob, scratch_database
 
 _MANIFEST = re.compile(
     r"\.(jsonl?|ndjson|csv|tsv|txt|scp|list)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE
 )
 _KALDI_LIST = re.compile(r"\.scp(\.\w+)?$", re.IGNORECASE)
+_URL = re.compile(r"(?!pipe:|file:)\w+://")
 _STORES = ("s3://", "s3a://", "gs://", "gcs://")  # Their URLs name a bucket, not a server.
+_BATCH_ROWS = 64
+_ANSWERS_KEPT = 4
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+
+_SCHEMA = "CREATE TABLE uses (url BLOB, cut TEXT, has_offset INTEGER)"
+_USES = """
+    SELECT min(rowid) OVER file, count(*) OVER file, min(cut) OVER file = max(cut) OVER file,
+           max(has_offset) OVER file, count(*) OVER earlier - 1
+    FROM uses
+    WINDOW earlier AS (PARTITION BY url ORDER BY rowid),
+           file AS (earlier ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)
+    ORDER BY rowid
+"""
 
 
 def is_manifest(url: str) -> bool:
     return bool(_MANIFEST.search(url if local_path(url) else url.partition("?")[0]))
 
 
-class _ListedFile(NamedTuple):
-    file: Part
-    row: bytes
-    cut: Cut | None
-    beginning: Cut
-    """Its cut, if it has no offset and other rows of its file have one."""
-    utterance: str
+def roots_of(manifests: Sequence[str], root: str | None) -> list[str]:
+    """Where each one's relative paths start: at `root`, or else beside it."""
+    return [absolute(root) if root else absolute(url).rpartition("/")[0] for url in manifests]
+
+
+class _Row(NamedTuple):
+    """Plain values, which `marshal` can write."""
+
+    manifest: str
+    line: int
+    fault: str
+    """Why it cannot be followed. It then has nothing more."""
+    url: str = ""
+    json: bytes = b""
+    is_any_case: bool = False
+    utterance: str = ""
     """Its id in a wav.scp, by which Kaldi's other files know it."""
+    has_offset: bool = False
+    cut: list[Any] | None = None
+    beginning: list[Any] | None = None
+    """Its cut, if it states no span and other rows of its file have an offset."""
 
 
-def manifest_items(
-    urls: list[str],
-    options: Options,
-    root: str | None,
-    reading: Reading,
-    keys: KeyRule | None,
-    problems: list[Problem],
-) -> list[Item]:
-    """An item for each row. A row that cannot be followed adds an error to `problems` instead.
+class ManifestScan:
+    """Lists manifests once.
 
-    Relative paths start at `root`, or else beside their manifest.
+    Args:
+        measures: Look at each local file now, for its size and time. Otherwise a missing file
+            shows only when it is read, and listing asks little of a slow disk.
     """
-    roots = [_absolute(root) if root else _absolute(url).rpartition("/")[0] for url in urls]
-    entries = [
-        entry
-        for url, folder in zip(urls, roots, strict=True)
-        for entry in _entries(url, options, folder, reading, problems)
-    ]
-    stems = _stems([entry.file.url for entry in entries], roots[0])
-    uses, seen = Counter(entry.file.url for entry in entries), Counter[str]()
-    items = []
-    for entry, stem, span in zip(entries, stems, _spans(entries), strict=True):
-        url, name = entry.file.url, entry.utterance or stem
-        key = readable_key(name, keys)
-        if key != name and url not in seen:
-            problems.append(renamed(redact(url), key))
-        if uses[url] > 1 and not entry.utterance:
-            key = f"{key}-{seen[url]:04}"
-        items.append(Item(key, (entry.file,), entry.row, span))
-        seen[url] += 1
-    return items
+
+    def __init__(
+        self, access: Access, reading: Reading, keys: KeyRule | None, measures: bool = False
+    ) -> None:
+        self._access, self._reading, self._keys, self._measures = access, reading, keys, measures
+        self._cwd = absolute(".")
+        self._real_folder = functools.lru_cache(1024)(_real_folder)
+        self._answers: dict[tuple[bool, bool], list[str]] = defaultdict(list)
+        self._common: str | None = None
+        """The folder that holds all files so far."""
+
+    @property
+    def answers(self) -> list[tuple[str, bool]]:
+        """A few of the paths that were tried, with whether each was a file."""
+        return [(path, found) for (_, found), paths in self._answers.items() for path in paths]
+
+    def items(self, urls: Sequence[str], roots: Sequence[str]) -> Iterator[Finding]:
+        """An item or an error for each row."""
+        rows = itertools.chain.from_iterable(map(self._rows, urls, roots))
+        with scratch_database(_SCHEMA) as database, tempfile.TemporaryFile() as spool:
+            sizes = []
+            while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+                sizes.append(spool.write(marshal.dumps(list(map(tuple, batch)))))
+                database.executemany(
+                    "INSERT INTO uses VALUES (?, ?, ?)",
+                    [(as_blob(r.url), repr(r.cut), r.has_offset) for r in batch if not r.fault],
+                )
+            spool.seek(0)
+            uses, start = database.execute(_USES), self._start_of_keys(roots[0])
+            for size in sizes:
+                for row in map(_Row._make, marshal.loads(spool.read(size))):
+                    if row.fault:
+                        yield Problem("manifest", f"line {row.line}: {row.fault}", row.manifest)
+                    else:
+                        yield from self._item(row, start, *next(uses))
+
+    def _start_of_keys(self, root: str) -> str:
+        """Keys are paths from the root, or else from the folder that holds all the files."""
+        start = f"{redact(root).rstrip('/')}/"
+        return start if self._common is None or self._common.startswith(start) else self._common
+
+    def _item(
+        self,
+        row: _Row,
+        start: str,
+        first_row: int,
+        count: int,
+        is_only_cut: int,
+        has_offsets: int,
+        earlier: int,
+    ) -> Iterator[Finding]:
+        """The numbers are of all rows that name the same file."""
+        shown = redact(row.url)
+        stem, _, extension = shown.rpartition(".")
+        name = row.utterance or stem.removeprefix(start).replace("://", "/").lstrip("/")
+        key = readable_key(name, self._keys)
+        if key != name and not earlier:
+            yield renamed(shown, key)
+        if count > 1 and not row.utterance:
+            key = f"{key}-{earlier:04}"
+        cut = cut_from_list(row.beginning if has_offsets and row.beginning else row.cut)
+        part = Part(extension.lower(), row.url)
+        if self._measures and not is_remote(row.url):
+            status = os.stat(row.url)
+            part = part._replace(size=status.st_size, stamp=status.st_mtime_ns)
+        place = RowPlace(row.manifest, row.line, row.is_any_case, first_row)
+        yield Item(key, (part,), row.json, cut and RowCut(cut, bool(is_only_cut)), None, place)
+
+    def _rows(self, url: str, root: str) -> Iterator[_Row]:
+        manifest, access = redact(url), self._access
+        is_kaldi = bool(_KALDI_LIST.search(manifest))
+        for row in read_rows(url, access.storage_options, self._reading, access.timeout):
+            try:
+                yield self._row(row, manifest, root, is_kaldi)
+            except LabelError as error:
+                yield _Row(manifest, row.line, Problem.of(error).message)
+
+    def _row(self, row: FileRow, manifest: str, root: str, is_kaldi: bool) -> _Row:
+        values = shown = row.values
+        text = _to_json(values)
+        if "://" in text or "pipe:" in text:
+            shown = _without_secrets(values)
+            text = _to_json(shown)
+        columns = columns_of(shown, self._reading.on)
+        names = [name_in(values[column]) for column in columns.names if column in values]
+        url = self._file_of(names, root)
+        if url is None and is_kaldi and name_in(values.get("source")).endswith("|"):
+            raise LabelError(
+                "it is a command, and none is ever run. Write the path of the audio file in its "
+                "place."
+            )
+        if url is None:
+            fix = spell("on=, or give the folder", "--on, or pack the folder")
+            raise LabelError(
+                f"it names no audio file in {list(columns.names or shown)}. Choose the column of "
+                f"paths with {fix} and read this file with the dataset's .join()."
+            )
+        cut_columns = cut_columns_of(values, columns, self._reading.segments)
+        if (cut := cut_columns.cut(values)) and cut.fault:
+            raise LabelError(cut.fault)
+        self._widen_common(url)
+        has_span = cut is not None and cut.start is not None
+        return _Row(
+            manifest,
+            row.line,
+            "",
+            url,
+            text.encode("utf-8", "backslashreplace"),
+            isinstance(values, AnyCase),
+            name_in(values.get("id")) if is_kaldi else "",
+            cut is not None and cut.is_sure,
+            cut_to_list(cut),
+            None if has_span else cut_to_list(cut_columns.beginning(values)),
+        )
+
+    def _file_of(self, names: list[str], root: str) -> str | None:
+        """The URL or absolute path for a row with these names, or None if none is a file's.
+
+        A name is a path or a plain URL. It never becomes a `pipe:` command, or part of one.
+        """
+        name = next((name for name in names if is_audio_file(redact(name))), None)
+        if name is None:
+            return None
+        path = name.removeprefix("file://")
+        if _URL.match(name):
+            url = name
+        elif "://" in root and is_remote(root) and not os.path.isabs(path):
+            url = f"{root.rstrip('/')}/{path.removeprefix('./')}"
+        else:
+            return self._local_file(path, root)
+        if self._access.storage_options:
+            _check_server(url, root)
+        return url
+
+    def _local_file(self, name: str, root: str) -> str:
+        """Below the root. Failing that, below the working directory, or with Windows' slashes."""
+        path = os.path.join(root, name)
+        others = [] if root == self._cwd or path == name else [name]
+        if "\\" in name:
+            others.append(os.path.join(root, name.replace("\\", "/")))
+        if (other := next(filter(self._is_file, others), None)) and not self._is_file(path):
+            path = other
+        is_no_path = "\0" in name or name.startswith("pipe:") or "://" in name
+        if "\0" in name or ((self._measures or is_no_path) and not os.path.isfile(path)):
+            raise LabelError(f"there is no file {redact(name)!r}. {root_advice()}")
+        folder, base = os.path.split(path)
+        return f"{self._real_folder(folder)}/{base}"
+
+    def _is_file(self, path: str) -> bool:
+        found = os.path.isfile(path)
+        if len(kept := self._answers[os.path.isabs(path), found]) < _ANSWERS_KEPT:
+            kept.append(path)
+        return found
+
+    def _widen_common(self, url: str) -> None:
+        """A file that is missing has no say in the other files' keys."""
+        shown = redact(url)
+        is_inside = self._common is not None and shown.startswith(self._common)
+        if not is_inside and (is_remote(url) or self._is_file(url)):
+            paths = [shown] if self._common is None else [shown, self._common]
+            common = os.path.commonprefix(paths)  # noqa: RUF071 (they may be URLs)
+            self._common = common[: common.rfind("/") + 1]
 
 
-def _stems(urls: list[str], root: str) -> list[str]:
-    """Paths from the root, or else from the folder that holds all the files."""
-    stems = [redact(url).rpartition(".")[0] for url in urls]
-    start = f"{redact(root).rstrip('/')}/"
-    if not all(stem.startswith(start) for stem in stems):
-        common = os.path.commonprefix(stems)  # noqa: RUF071 (they may be URLs)
-        start = common[: common.rfind("/") + 1]
-    return [stem[len(start) :].replace("://", "/").lstrip("/") for stem in stems]
+def root_advice() -> str:
+    return f"Correct it, or name the folder that paths start from with {spell('root=', '--root')}."
 
 
-def _spans(entries: list[_ListedFile]) -> list[RowCut | None]:
-    cuts_of_file: dict[str, set[Cut | None]] = defaultdict(set)
-    for entry in entries:
-        cuts_of_file[entry.file.url].add(entry.cut)
-    has_offsets = {entry.file.url for entry in entries if entry.cut and entry.cut.is_sure}
-    spans = []
-    for entry in entries:
-        url, cut = entry.file.url, entry.cut
-        if url in has_offsets and (cut is None or cut.start is None):
-            cut = entry.beginning
-        spans.append(cut and RowCut(cut, len(cuts_of_file[url]) == 1))
-    return spans
-
-
-def _absolute(url: str) -> str:
+def absolute(url: str) -> str:
+    """A path from the top, or a URL without its query."""
     path = local_path(url)
     return url.partition("?")[0] if path is None else os.path.abspath(path).replace(os.sep, "/")
 
 
-def _entries(
-    url: str, options: Options, root: str, reading: Reading, problems: list[Problem]
-) -> Iterator[_ListedFile]:
-    is_kaldi = bool(_KALDI_LIST.search(redact(url)))
-    for row in read_rows(url, options, reading):
-        try:
-            entry = _entry(row.values, root, reading, is_kaldi)
-            if options:
-                _check_server(entry.file.url, root)
-            yield entry
-        except LabelError as error:
-            message = f"line {row.line}: {Problem.of(error).message}"
-            problems.append(Problem("manifest", message, redact(url)))
+def _real_folder(folder: str) -> str:
+    """Absolute, with no slash at its end. Links stay in it, unless a `..` leads out of one."""
+    path = os.path.abspath(folder)
+    if ".." in folder and (real := os.path.realpath(folder)) != os.path.realpath(path):
+        path = real
+    return path.replace(os.sep, "/").rstrip("/")
 
 
 def _check_server(url: str, root: str) -> None:
     """The options may hold credentials, so a row must not choose the server that gets them."""
-    if not is_remote(url) or (url.startswith(_STORES) and "::" not in url):
+    if url.startswith(_STORES) and "::" not in url:
         return
     if "::" in url.removeprefix(root) or url.split("/")[:3] != root.split("/")[:3]:
         raise LabelError(
             f"{redact(url)} is on another server than the manifest, which is not sent "
-            "--storage-options. If it should be, name that server with --root."
+            f"{spell('storage_options', '--storage-options')}. If it should be, name that server "
+            f"with {spell('root=', '--root')}."
         )
-
-
-def _entry(values: Mapping[str, Any], root: str, reading: Reading, is_kaldi: bool) -> _ListedFile:
-    shown = _without_secrets(values)
-    columns = columns_of(shown, reading.on)
-    named = [column for column in columns.names if column in values]
-    column = next((c for c in named if is_audio_file(redact(name_in(values[c])))), None)
-    if column is None and is_kaldi and name_in(values.get("source")).endswith("|"):
-        raise LabelError(
-            "it is a command, and pack runs none. Write the path of the audio file in its place."
-        )
-    if column is None:
-        raise LabelError(
-            f"it names no audio file in {list(columns.names or shown)}. Choose the column of "
-            "paths with --on, or pack the folder and read this file with the dataset's .join()."
-        )
-    name = name_in(values[column])
-    cut_columns = cut_columns_of(values, columns, reading.segments)
-    if (cut := cut_columns.cut(values)) and cut.fault:
-        raise LabelError(cut.fault)
-    row = json.dumps(shown, ensure_ascii=False).encode("utf-8", "backslashreplace")
-    utterance = name_in(values.get("id")) if is_kaldi else ""
-    return _ListedFile(_locate(name, root), row, cut, cut_columns.beginning(values), utterance)
 
 
 def _without_secrets(value: Any) -> Any:
@@ -164,22 +290,3 @@ def _without_secrets(value: Any) -> Any:
         return value
     # The query of an audio file's URL is what opens it, whatever its parameters are called.
     return redact(value) if is_audio_file(redact(value)) else without_secrets(value)
-
-
-def _locate(name: str, root: str) -> Part:
-    """A name is a path or a plain URL. It never becomes a `pipe:` command, or part of one."""
-    field = redact(name).rpartition(".")[2].lower()
-    if re.match(r"(?!pipe:|file:)\w+://", name):
-        return Part(field, name, 0, "")
-    name = name.removeprefix("file://")
-    if is_remote(root) and "://" in root and not os.path.isabs(name):
-        return Part(field, f"{root.rstrip('/')}/{name.removeprefix('./')}", 0, "")
-    for path in (os.path.join(root, name), name, os.path.join(root, name.replace("\\", "/"))):
-        if os.path.isfile(path):
-            status = os.stat(path)
-            absolute = os.path.abspath(path).replace(os.sep, "/")
-            return Part(field, absolute, status.st_size, status.st_mtime_ns)
-    raise LabelError(
-        f"there is no file {redact(name)!r}. Correct it, or name the folder that paths start from "
-        "with --root."
-    )

@@ -96,12 +96,14 @@ class Recording(SampleClips):
                 "(tensor, rate) pair before join(), or pass segments=False."
             )
 
-        def cut_clip(clip: Clip) -> Clip:
-            part = select(cut, clip.meta, is_only_cut, match.names_source)
-            if part.is_all_of(clip.meta):
-                return clip
-            if part.channels is not None:
-                clip = SomeChannels(clip, part.channels)
-            return Excerpt(clip, part.frames.start, len(part.frames))
+        return self.transformed(lambda clip: excerpt_of(clip, cut, is_only_cut, match.names_source))
 
-        return self.transformed(cut_clip)
+
+def excerpt_of(clip: Clip, cut: Cut, is_only_cut: bool, names_source: bool = False) -> Clip:
+    """The clip itself, if the cut leaves all of it. The arguments are those of `select`."""
+    part = select(cut, clip.meta, is_only_cut, names_source)
+    if part.is_all_of(clip.meta):
+        return clip
+    if part.channels is not None:
+        clip = SomeChannels(clip, part.channels)
+    return Excerpt(clip, part.frames.start, len(part.frames))

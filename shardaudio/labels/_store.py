@@ -44,7 +44,7 @@ class TableStore:
         self._urls = [os.path.abspath(path) if (path := local_path(url)) else url for url in urls]
         self._access, self._reading = access, reading
         self._path, self._data = "", b""
-        sources = self._versions()
+        sources = versions_of(self._urls, self._access)
         if all(sources) and sum(size for size, _ in sources) <= MOST_BYTES_IN_MEMORY:
             with self._scratch_file() as scratch:
                 write_table(scratch, urls, access, reading, sources)
@@ -52,7 +52,7 @@ class TableStore:
             table = self._open()
         else:
             # A file that can tell its version keeps its table when its URL is signed again.
-            places = [unsigned(url) for url in self._urls] if _are_known(sources) else self._urls
+            places = [unsigned(url) for url in self._urls] if are_known(sources) else self._urls
             settings = [reading.on, places, *([reading] if any(reading[1:]) else [])]
             name = hashlib.blake2b(json.dumps(settings).encode(), digest_size=16).hexdigest()
             self._path = os.path.abspath(os.path.join(default_folder(), name + SUFFIX))
@@ -108,7 +108,9 @@ class TableStore:
 
     def repair(self) -> None:
         damaged = self._tables.get(os.getpid())
-        table = self._build(self._versions(), damaged.facts.seed if damaged else None)
+        table = self._build(
+            versions_of(self._urls, self._access), damaged.facts.seed if damaged else None
+        )
         if table.facts.content != self.facts.content:
             raise LabelError(
                 "the labels have changed since join() read them. Build the dataset again.",
@@ -116,26 +118,10 @@ class TableStore:
             )
         self._keep(table)
 
-    def _versions(self) -> list[Any]:
-        def version(url: str) -> list[Any] | None:
-            if _is_stream(url):
-                return None
-            try:
-                access = self._access
-                return list(Address.of(url, access.storage_options, access.timeout).version())
-            except ShardAudioError as error:
-                error.url = redact(url)
-                raise
-
-        if len(self._urls) == 1 or all(map(local_path, self._urls)):
-            return list(map(version, self._urls))
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(version, self._urls))
-
     def _find(self, sources: list[Any]) -> Table | None:
         with contextlib.suppress(BadCopyError):
             table = self._open()
-            if _are_known(sources) and table.facts.sources == sources:
+            if are_known(sources) and table.facts.sources == sources:
                 return table
         return None
 
@@ -143,7 +129,7 @@ class TableStore:
         folder = os.path.dirname(self._path)
         with self._writing(folder, "SHARDAUDIO_INDEX_DIR (and in TMPDIR, for sorting)"):
             os.makedirs(folder, exist_ok=True)
-            with _alone(self._path):  # Ranks start together, and one does the work.
+            with alone(self._path):  # Ranks start together, and one does the work.
                 table = self._find(sources)
                 if table and table.facts.seed != damaged_seed:
                     return table
@@ -165,18 +151,36 @@ class TableStore:
             ) from None
 
 
+def versions_of(urls: Sequence[str], access: Access) -> list[Any]:
+    """Each file's size and stamp, or None for a stream."""
+
+    def version(url: str) -> list[Any] | None:
+        if _is_stream(url):
+            return None
+        try:
+            return list(Address.of(url, access.storage_options, access.timeout).version())
+        except ShardAudioError as error:
+            error.url = redact(url)
+            raise
+
+    if len(urls) == 1 or all(map(local_path, urls)):
+        return list(map(version, urls))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(version, urls))
+
+
 def _is_stream(url: str) -> bool:
     if (path := local_path(url)) is None:
         return not is_remote(url)
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
-def _are_known(sources: list[Any]) -> bool:
+def are_known(sources: list[Any]) -> bool:
     return all(source and source[1] for source in sources)
 
 
 @contextlib.contextmanager
-def _alone(path: str) -> Iterator[None]:
+def alone(path: str) -> Iterator[None]:
     """The lock only saves work, so it is no loss where the system has none."""
     with importing:
         import filelock

@@ -77,9 +77,9 @@ class ShardOpener:
         """Set by the first transfer. `close` may run as Python exits, too late for an import."""
         self._expected: list[tuple[str, ObjectStream]] = []
 
-    def looks_ahead(self, url: str) -> bool:
-        """Whether, while this shard is read, it pays to be told the next."""
-        return self._share.memory > 0 and _remote_url(url) is not None
+    def looks_ahead(self, url: str, waiting: int) -> bool:
+        """Whether it pays to be told the shard after `url`, when so many wait for their turn."""
+        return not waiting and self._share.memory > 0 and _remote_url(url) is not None
 
     def expect(self, url: str) -> None:
         """This shard will be opened soon. It never raises: a failure shows when it is opened."""

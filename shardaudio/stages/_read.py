@@ -149,10 +149,10 @@ class ReadShards(StatefulStage[ReaderState]):
     def _open_more(
         self, shards: list[_OpenShard], inputs: Iterator[Any], reader: ShardReader, context: Context
     ) -> None:
-        """One shard beyond those that take turns may be opened, so that it is fetched ahead."""
-        while len(shards) <= self._width:
-            if len(shards) == self._width and not reader.opener.looks_ahead(shards[-1].url):
-                break
+        """Shards beyond those that take turns may be opened, so that they are fetched ahead."""
+        while len(shards) < self._width or reader.opener.looks_ahead(
+            shards[-1].url, len(shards) - self._width
+        ):
             if (shard := next(inputs, END)) is END:
                 break
             span = shard.get(SPAN, Span()) if isinstance(shard, Mapping) else Span()

@@ -532,7 +532,7 @@ def test_bad_usage_writes_nothing(words, source, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "status", "advice"),
     [
-        ("in/*/*.wav", 2, "Give the local folder"),
+        ("in/*/*.wav", 2, "Give the folder"),
         ("in/s-%03d.tar", 2, "s-*.tar"),
         ("ni", 1, "no such file or folder"),
     ],

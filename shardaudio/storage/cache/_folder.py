@@ -3,6 +3,9 @@
 A shard is `<URL's digest>-<version's digest>-<size>.sacache`, with `.part` added while it is
 filled. Its filler holds a lock on it, which the kernel drops if the filler dies: a `.part` without
 a lock is rubbish. Names are made and evicted under a lock on the folder. No other file is touched.
+
+A claim looks at every copy, which costs too much where there are many, as of loose files. Such a
+folder keeps a *tally*: at least the bytes in use, and how many may be added before the next look.
 """
 
 from __future__ import annotations
@@ -16,15 +19,18 @@ import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import filelock
 
 from .._descriptors import Descriptor, PooledFile
+from .._local import replacing
 from ._file import CopyReader, CopyWriter, DamagedCopyError, Identity, file_bytes
 
 _NAME = re.compile(r"([0-9a-f]{32})-[0-9a-f]{32}-(\d+)\.sacache(\.part)?")
 _PART = ".part"
 _LOCK_SECONDS = 10
+_TALLY, _MANY_COPIES = "shardaudio.tally", 128
 
 
 def is_being_filled(file: io.FileIO | Descriptor) -> bool:
@@ -92,7 +98,8 @@ class CacheFolder:
             # A fill ends without the folder's lock, by renaming, so the order matters.
             found = self._follow(path, identity) or self._open_finished(path, identity)
             try:
-                has_room = self._make_room(name, file_bytes(size) if may_fill and not found else 0)
+                needed = file_bytes(size) if may_fill and not found else 0
+                has_room = self._fits_tally(path, needed) or self._make_room(name, needed)
             except OSError:
                 if not found:  # A folder that can only be read still serves.
                     raise
@@ -135,6 +142,22 @@ class CacheFolder:
             _remove(path)
         return None
 
+    def _fits_tally(self, path: str, needed: int) -> bool:
+        try:
+            used, copies = map(int, Path(self.path, _TALLY).read_bytes().split())
+        except (FileNotFoundError, ValueError):
+            return False
+        if copies < 1 or (self.limit is not None and used + needed > self.limit):
+            return False
+        if needed:
+            _is_alive(path + _PART)  # A dead one would be in the way.
+            self._write_tally(used + needed, copies - 1)
+        return True
+
+    def _write_tally(self, used: int, copies: int) -> None:
+        with replacing(os.path.join(self.path, _TALLY)) as file:
+            file.write(b"%d %d" % (used, copies))
+
     def _make_room(self, name: str, needed: int) -> bool:
         """Remove what is dead or out of date, and then what was used longest ago.
 
@@ -155,17 +178,20 @@ class CacheFolder:
                 _remove(path)
                 continue
             sizes[path] = file_bytes(int(match[2]))
-        if self.limit is None:
-            return True
-        excess = sum(sizes.values()) + needed - self.limit
-        if excess > 0:
+        used, are_many = sum(sizes.values()) + needed, len(sizes) >= _MANY_COPIES
+        if self.limit is not None and used > self.limit:
             finished = sizes.keys() - filling
-            if needed and sum(sizes[path] for path in finished) < excess:
+            if needed and used - sum(sizes[path] for path in finished) > self.limit:
                 return False
+            most = self.limit * 15 // 16 if are_many else self.limit  # Room for the next ones.
             for path in sorted(finished, key=_last_use):
-                if excess > 0:
+                if used > most:
                     _remove(path)
-                    excess -= sizes[path]
+                    used -= sizes[path]
+        if are_many:
+            self._write_tally(used, len(sizes) // 4)
+        else:
+            _remove(os.path.join(self.path, _TALLY))
         return True
 
 

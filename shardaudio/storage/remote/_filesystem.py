@@ -7,10 +7,18 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from .._access import Access
 from .._fsspec_instances import forget_after
-from ._clients import S3, fsspec_filesystem, own_filesystem, protocol_of, raise_unless_missing
+from ._clients import (
+    S3,
+    fsspec_filesystem,
+    is_http,
+    own_filesystem,
+    protocol_of,
+    raise_unless_missing,
+)
 from ._failures import diagnose
 from ._retry import retrying
 
@@ -123,5 +131,25 @@ def glob_remote(url: str, options: Mapping[str, Any] | None) -> list[str]:
         found = filesystem.glob(pattern, detail=True, **_walk_options(filesystem))
         paths = [path for path, details in found.items() if details["type"] != "directory"]
         return [_url_of(path, url, pattern, filesystem) for path in paths]
+
+    return _listing(url, options, ask)
+
+
+def find_remote(url: str, options: Mapping[str, Any] | None) -> dict[str, tuple[str, int, str]]:
+    """The URL, size and version of each file below a folder, by its path from there."""
+
+    def ask(filesystem: Any, folder: str) -> dict[str, tuple[str, int, str]]:
+        found = filesystem.find(folder, detail=True, **_walk_options(filesystem))
+        filesystem.invalidate_cache()  # It would keep the whole listing in memory.
+        start, files = f"{folder.strip('/')}/".lstrip("/"), {}
+        for path, details in found.items():
+            if path.lstrip("/").startswith(start) and not path.endswith("/"):
+                name = path.lstrip("/")[len(start) :]
+                files[unquote(name) if is_http(url) else name] = (
+                    _url_of(path, url, folder, filesystem),
+                    details.get("size") or 0,
+                    str(details.get("ETag") or details.get("mtime") or ""),
+                )
+        return files
 
     return _listing(url, options, ask)

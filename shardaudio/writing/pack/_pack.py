@@ -16,14 +16,14 @@ from ..._progress import ProgressBar
 from ...audio._backend import backend
 from ...audio._encode import FORMATS, nearest_rate
 from ...audio._probe import has_audio_extension
-from ...corpus._folder import FolderScan
 from ...corpus._items import Item
-from ...corpus._keys import with_unique_keys
-from ...corpus._manifest import is_manifest, manifest_items
+from ...corpus._loose_files import LooseFiles
+from ...corpus._manifest import is_manifest
 from ...errors import SampleError, ShardNotFoundError
 from ...formats._keys import KeyRule
 from ...labels._options import Reading
-from ...storage._open import local_path
+from ...storage._access import Access
+from ...storage._open import is_remote, local_path
 from ...storage._redact import redact
 from ._convert import Recipe
 from ._journal import open_journal
@@ -119,8 +119,8 @@ class Packer:
                 raise UsageError(f"{shown} is both input and output. Pack to another name.")
             if kind == "shards" and has_audio_extension(shown) and not url.startswith("pipe:"):
                 raise UsageError(
-                    f"{shown} is an audio file. Give the local folder that holds it, or a "
-                    "manifest that lists it."
+                    f"{shown} is an audio file. Give the folder that holds it, or a manifest "
+                    "that lists it."
                 )
             if path and not os.path.exists(path) and not (self.skip_bad and len(urls) > 1):
                 raise ShardNotFoundError(
@@ -135,19 +135,25 @@ class Packer:
 
     def _list(self, kind: _InputKind, urls: list[str]) -> list[Item]:
         """The samples of a folder or of manifests."""
-        problems: list[Problem] = []
+        source = LooseFiles(
+            urls=urls,
+            is_folder=kind == "folder",
+            access=Access(self.output.options, cache_size=0),
+            keys=self.keys,
+            root=self.root,
+            reading=self.reading,
+            keeps_all=self.keeps_all,
+            is_excluded=self.output.names,
+            measures=True,
+        )
         self.progress.start("Listing", None, "sample")
-        found: Iterable[Item]
-        if kind == "folder":
-            scan = FolderScan(self.keys, self.keeps_all, self.output.names, problems)
-            found = scan.items(os.path.abspath(local_path(urls[0]) or ""))
-        else:
-            options = self.output.options
-            found = manifest_items(urls, options, self.root, self.reading, self.keys, problems)
-        items = []
-        for item in with_unique_keys(found, problems):
-            items.append(item)
-            self.progress.advance()
+        items, problems = [], []
+        for found in source.findings():
+            if isinstance(found, Problem):
+                problems.append(found)
+            else:
+                items.append(found)
+                self.progress.advance()
         self._report(problems)
         if not items:
             message = "there is no audio to pack. Check the input."
@@ -175,7 +181,7 @@ class Packer:
 
 
 def _kind_of_one(url: str) -> _InputKind:
-    if os.path.isdir(local_path(url) or ""):
+    if os.path.isdir(local_path(url) or "") or (is_remote(url) and url.endswith("/")):
         return "folder"
     return "manifest" if is_manifest(url) else "shards"
 
