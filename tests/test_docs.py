@@ -92,7 +92,7 @@ def resolve(node):
         while isinstance(node.func, ast.Attribute) and isinstance(node.func.value, ast.Call):
             node = node.func.value
         start = resolve(node.func)
-        return start if start in (sa.WebDataset, sa.WebLoader) else None
+        return start if start in (sa.WebDataset, sa.Files, sa.WebLoader) else None
     return None
 
 

@@ -48,8 +48,8 @@ class ListingFacts(NamedTuple):
     """How many clips have no row in their folder's metadata, and the first of them."""
     sources: list[Any] | None
     """The manifests' versions."""
-    answers: list[tuple[str, bool]]
-    """Some paths, with whether each was a file."""
+    tried: dict[str, str]
+    """Some paths on which the samples depend, each with the file that it led to, or nothing."""
 
 
 class Listed(NamedTuple):
@@ -67,9 +67,9 @@ def write_blocks(
     findings: Iterable[Finding],
     is_shuffled: bool,
     sources: list[Any] | None,
-    answers: list[tuple[str, bool]],
+    tried: dict[str, str],
 ) -> None:
-    """`answers` is read only after the last of `findings`."""
+    """`tried` is read only after the last of `findings`."""
     # Saved states hold this digest, so what goes into it must never change.
     content = hashlib.blake2b(b"shuffled" if is_shuffled else b"in order", digest_size=16)
     samples = errors = unlisted = 0
@@ -107,7 +107,7 @@ def write_blocks(
             ends.append(file.tell() - HEADER_BYTES)
             content.update(b"%d " % len(block))
     no_row = unlisted, first_unlisted
-    facts = VERSION, samples, errors, content.hexdigest(), ends, no_row, sources, answers
+    facts = VERSION, samples, errors, content.hexdigest(), ends, no_row, sources, tried
     data = _to_json(facts).encode()
     file.write(data + _FACTS_SIZE.pack(len(data)))
     seal(file)
@@ -141,16 +141,15 @@ def _encode(item: Item, group: int) -> tuple[bytes, bytes]:
     """What stays the same when its files move, and all of it."""
     span = item.span and [cut_to_list(item.span.cut), item.span.is_only_cut]
     fields = [(part.field, part.size) for part in item.parts]
-    identity = _to_json([item.key, fields, span]).encode()
-    where = _to_json([[part.url for part in item.parts], item.place]).encode()
-    identity = b"%d,%b,%b" % (group, identity, item.row or b"null")
-    return identity, b"[%b,%b]" % (identity, where)
+    what, row = (group, item.key, fields, span), item.row or b"null"
+    data = _to_json([what, [part.url for part in item.parts], item.place]).encode()
+    return b"%a%b" % (what, row), b"[%b,%b]" % (row, data)
 
 
 def _decode(entry: list[Any]) -> Listed:
-    if len(entry) == 2:
+    if isinstance(entry[0], int):
         return Listed(Problem(*entry[1]), None, entry[0])
-    group, (key, fields, span), row, (urls, place) = entry
+    row, ((group, key, fields, span), urls, place) = entry
     parts = tuple(Part(field, url, size) for (field, size), url in zip(fields, urls, strict=True))
     cut = span and cut_from_list(span[0])
     item = Item(key, parts, None, cut and RowCut(cut, span[1]), None, place and RowPlace(*place))

@@ -115,7 +115,10 @@ class Grouping:
             for part in parts:
                 fix = "--all packs it too."
                 if _LABELS_OF_MANY.search(part.name):
-                    fix = "If it has labels for many clips, read it with the dataset's .join()."
+                    fix = (
+                        "If it has labels for many clips, read it with the dataset's .join(), or "
+                        "pack it as a manifest."
+                    )
                 yield from _left_out(part, f"no audio file shares its stem. {fix}")
 
     def _stem(self, path: str, clips: set[str]) -> str:

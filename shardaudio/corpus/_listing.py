@@ -18,7 +18,7 @@ from ..storage._local import replacing
 from ..storage._redact import redact, unsigned
 from ._blocks import BlockFile, Listed, write_blocks
 from ._loose_files import LooseFiles
-from ._manifest import roots_of
+from ._manifest import file_at, roots_of
 
 SUFFIX = ".safiles"
 MOST_BYTES_IN_MEMORY = 2 << 20
@@ -80,8 +80,10 @@ class Listing:
     def _find(self, path: str, sources: list[Any], checks_all: bool) -> BlockFile | None:
         with contextlib.suppress(BadCopyError):
             file = BlockFile(path)
-            answers = file.facts.answers
-            if file.facts.sources == sources and all(os.path.isfile(p) == a for p, a in answers):
+            tried = file.facts.tried
+            if file.facts.sources == sources and all(
+                file_at(name) == tried[name] for name in tried
+            ):
                 if checks_all:
                     file.verify()
                 self._source = path
@@ -90,9 +92,9 @@ class Listing:
 
     def _make(self, path: str | None, sources: list[Any] | None) -> BlockFile:
         """Without a `path`, a large listing is named after its bytes."""
-        answers: list[tuple[str, bool]] = []
+        tried: dict[str, str] = {}
         with self._writing(), tempfile.TemporaryFile() as scratch:
-            write_blocks(scratch, self.files.findings(answers), self.is_shuffled, sources, answers)
+            write_blocks(scratch, self.files.findings(tried), self.is_shuffled, sources, tried)
             size = scratch.seek(0, os.SEEK_END)
             scratch.seek(0)
             if path is None and size <= MOST_BYTES_IN_MEMORY:

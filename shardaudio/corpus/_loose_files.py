@@ -72,12 +72,12 @@ class LooseFiles:
     measures: bool = False
     """Whether a manifest's local files are looked at, for their size and time."""
 
-    def findings(self, answers: list[tuple[str, bool]] | None = None) -> Iterator[Finding]:
+    def findings(self, tried: dict[str, str] | None = None) -> Iterator[Finding]:
         """Each sample in order, under a key of its own, and each problem.
 
-        In the end, `answers` gets some paths on whose existence a manifest's items depend.
+        In the end, `tried` gets some paths on whose existence a manifest's items depend.
         """
-        found = self._of_folder() if self.is_folder else self._of_manifests(answers)
+        found = self._of_folder() if self.is_folder else self._of_manifests(tried)
         return with_unique_keys(as_named(found, self.naming) if self.naming else found)
 
     def _of_folder(self) -> Iterator[Finding]:
@@ -89,8 +89,8 @@ class LooseFiles:
         for files in folders:
             yield from [files] if isinstance(files, Problem) else grouping.items(files)
 
-    def _of_manifests(self, answers: list[tuple[str, bool]] | None) -> Iterator[Finding]:
+    def _of_manifests(self, tried: dict[str, str] | None) -> Iterator[Finding]:
         scan = ManifestScan(self.access, self.reading, self.keys, self.measures)
         yield from scan.items(self.urls, roots_of(self.urls, self.root))
-        if answers is not None:
-            answers += scan.answers
+        if tried is not None:
+            tried |= scan.tried

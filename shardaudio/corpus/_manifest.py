@@ -39,7 +39,7 @@ _KALDI_LIST = re.compile(r"\.scp(\.\w+)?$", re.IGNORECASE)
 _URL = re.compile(r"(?!pipe:|file:)\w+://")
 _STORES = ("s3://", "s3a://", "gs://", "gcs://")  # Their URLs name a bucket, not a server.
 _BATCH_ROWS = 64
-_ANSWERS_KEPT = 4
+_TRIES_KEPT = 4
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 _SCHEMA = "CREATE TABLE uses (url BLOB, cut TEXT, has_offset INTEGER)"
@@ -76,8 +76,6 @@ class _Row(NamedTuple):
     """Its id in a wav.scp, by which Kaldi's other files know it."""
     has_offset: bool = False
     cut: list[Any] | None = None
-    beginning: list[Any] | None = None
-    """Its cut, if it states no span and other rows of its file have an offset."""
 
 
 class ManifestScan:
@@ -94,14 +92,14 @@ class ManifestScan:
         self._access, self._reading, self._keys, self._measures = access, reading, keys, measures
         self._cwd = absolute(".")
         self._real_folder = functools.lru_cache(1024)(_real_folder)
-        self._answers: dict[tuple[bool, bool], list[str]] = defaultdict(list)
+        self._tried: dict[tuple[bool, bool], dict[str, str]] = defaultdict(dict)
         self._common: str | None = None
         """The folder that holds all files so far."""
 
     @property
-    def answers(self) -> list[tuple[str, bool]]:
-        """A few of the paths that were tried, with whether each was a file."""
-        return [(path, found) for (_, found), paths in self._answers.items() for path in paths]
+    def tried(self) -> dict[str, str]:
+        """A few of the paths on which the items depend, each with what `file_at` gave."""
+        return {path: found for some in self._tried.values() for path, found in some.items()}
 
     def items(self, urls: Sequence[str], roots: Sequence[str]) -> Iterator[Finding]:
         """An item or an error for each row."""
@@ -147,7 +145,11 @@ class ManifestScan:
             yield renamed(shown, key)
         if count > 1 and not row.utterance:
             key = f"{key}-{earlier:04}"
-        cut = cut_from_list(row.beginning if has_offsets and row.beginning else row.cut)
+        cut = cut_from_list(row.cut)
+        if has_offsets and (cut is None or cut.start is None):
+            values = json.loads(row.json)
+            columns = columns_of(values, self._reading.on)
+            cut = cut_columns_of(values, columns, self._reading.segments).beginning(values)
         part = Part(extension.lower(), row.url)
         if self._measures and not is_remote(row.url):
             status = os.stat(row.url)
@@ -184,11 +186,10 @@ class ManifestScan:
                 f"it names no audio file in {list(columns.names or shown)}. Choose the column of "
                 f"paths with {fix} and read this file with the dataset's .join()."
             )
-        cut_columns = cut_columns_of(values, columns, self._reading.segments)
-        if (cut := cut_columns.cut(values)) and cut.fault:
+        cut = cut_columns_of(values, columns, self._reading.segments).cut(values)
+        if cut and cut.fault:
             raise LabelError(cut.fault)
         self._widen_common(url)
-        has_span = cut is not None and cut.start is not None
         return _Row(
             manifest,
             row.line,
@@ -199,7 +200,6 @@ class ManifestScan:
             name_in(values.get("id")) if is_kaldi else "",
             cut is not None and cut.is_sure,
             cut_to_list(cut),
-            None if has_span else cut_to_list(cut_columns.beginning(values)),
         )
 
     def _file_of(self, names: list[str], root: str) -> str | None:
@@ -207,8 +207,10 @@ class ManifestScan:
 
         A name is a path or a plain URL. It never becomes a `pipe:` command, or part of one.
         """
-        name = next((name for name in names if is_audio_file(redact(name))), None)
-        if name is None:
+        for name in names:
+            if is_audio_file(redact(name)):
+                break
+        else:
             return None
         path = name.removeprefix("file://")
         if _URL.match(name):
@@ -232,14 +234,14 @@ class ManifestScan:
         is_no_path = "\0" in name or name.startswith("pipe:") or "://" in name
         if "\0" in name or ((self._measures or is_no_path) and not os.path.isfile(path)):
             raise LabelError(f"there is no file {redact(name)!r}. {root_advice()}")
-        folder, base = os.path.split(path)
-        return f"{self._real_folder(folder)}/{base}"
+        folder, slash, base = path.replace(os.sep, "/").rpartition("/")
+        return f"{self._real_folder(folder + slash)}/{base}"
 
     def _is_file(self, path: str) -> bool:
-        found = os.path.isfile(path)
-        if len(kept := self._answers[os.path.isabs(path), found]) < _ANSWERS_KEPT:
-            kept.append(path)
-        return found
+        found = file_at(path)
+        if len(kept := self._tried[os.path.isabs(path), not found]) < _TRIES_KEPT:
+            kept[path] = found
+        return bool(found)
 
     def _widen_common(self, url: str) -> None:
         """A file that is missing has no say in the other files' keys."""
@@ -249,6 +251,11 @@ class ManifestScan:
             paths = [shown] if self._common is None else [shown, self._common]
             common = os.path.commonprefix(paths)  # noqa: RUF071 (they may be URLs)
             self._common = common[: common.rfind("/") + 1]
+
+
+def file_at(path: str) -> str:
+    """The absolute path, or "" if there is no such file."""
+    return os.path.abspath(path) if os.path.isfile(path) else ""
 
 
 def root_advice() -> str:

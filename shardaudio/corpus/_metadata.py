@@ -57,7 +57,9 @@ def with_metadata(
             for item in scan.items(list(manifests.values()), list(manifests)):
                 yield item if isinstance(item, Problem) else scan.with_files(item)
             yield from _unlisted(database, manifests)
-        for (data,) in database.execute("SELECT data FROM items ORDER BY rowid"):
+        listed = "SELECT item FROM clips WHERE is_listed"
+        query = f"SELECT data FROM items WHERE rowid NOT IN ({listed}) ORDER BY rowid"
+        for (data,) in database.execute(query):
             item = _loaded(data)
             if _manifest_for(f"/{item.parts[0].name}", manifests) is None:
                 yield item

@@ -103,7 +103,7 @@ class ReadShards(StatefulStage[ReaderState]):
                     scope.current_id = shard.entry[_LAST_ID] = sample_id
                     state.draws = draws = draws + 1
                     size = 0
-                    for value in result.values():
+                    for value in dict.values(result):  # A lazy member stays lazy.
                         if type(value) is bytes:
                             size += len(value)
                     sums["bytes"] += size

@@ -21,7 +21,7 @@ from ..corpus._blocks import Listed
 from ..corpus._items import Item, RowCut
 from ..corpus._listing import Listing
 from ..corpus._manifest import root_advice
-from ..decoding._cutting import RowWithCut, excerpt_of
+from ..decoding._cutting import RowWithCut, cut_in, excerpt_of
 from ..decoding._lazy import LazyAudio, LazySample
 from ..engine._ids import Id, SampleId
 from ..engine._random import draw_below
@@ -190,9 +190,10 @@ class _BlockReader(ShardReader):
     def _meta(self, item: Item, row: dict[str, Any]) -> dict[str, Any]:
         """As `join` would give it, so that a later `join` cuts nothing twice."""
         columns_of(row).convert_times(row)
-        if self._listing.files.reading.segments:
+        cut = item.span and item.span.cut
+        if self._listing.files.reading.segments or (cut and cut.is_sure and not cut_in(row)):
             meta = RowWithCut(row)
-            meta.cut = item.span and item.span.cut
+            meta.cut = cut
             return meta
         return AnyCase(row) if item.place and item.place.is_any_case else row
 

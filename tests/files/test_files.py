@@ -11,7 +11,7 @@ import unicodedata
 import numpy as np
 import pytest
 from support.command import clip, make_files, report
-from support.shards import write
+from support.shards import Collect, keys_of, write
 from support.sounds import encode, reference, signal
 
 import shardaudio as sa
@@ -37,14 +37,9 @@ def members(samples):
     return [{name: s[name] for name in s if name == "__key__" or name[0] != "_"} for s in samples]
 
 
-def keys(samples):
-    return [sample["__key__"] for sample in samples]
-
-
 def with_errors(source, **options):
-    errors = []
-    samples = list(sa.Files(source, handler=lambda error: errors.append(error) or True, **options))
-    return samples, errors
+    errors = Collect()
+    return list(sa.Files(source, handler=errors, **options)), errors
 
 
 @pytest.fixture
@@ -87,7 +82,7 @@ def test_a_manifest_gives_the_samples_that_pack_writes(name, text, folder, tmp_p
     manifest = write(folder / name, text)
     url = report("pack", manifest, tmp_path / "a.tar", "--skip-bad")["url"]
     ours, theirs = with_errors(manifest)[0], list(sa.WebDataset(url))
-    assert keys(ours) == keys(theirs)
+    assert keys_of(ours) == keys_of(theirs)
     for sample, packed in zip(ours, theirs, strict=True):
         assert sample["meta"] == json.loads(packed["json"])
         assert np.array_equal(reference(sample["wav"]), reference(packed["wav"]))
@@ -104,17 +99,17 @@ def test_paths_start_at_the_root_or_the_working_directory(folder, tmp_path, monk
 
 
 def test_two_dots_lead_out_of_a_linked_folder_as_they_do_for_the_system(folder, tmp_path):
-    write(folder / "d0/m.txt", b"path\n../d1/c3.wav\n")
+    write(folder / "d0/m.csv", b"path\n../d1/c3.wav\n")
     make_files(tmp_path, {"d1/c3.wav": b"another"})
     (tmp_path / "link").symlink_to(folder / "d0")
-    assert [s["wav"] for s in sa.Files(tmp_path / "link/m.txt")] == [CLIPS["d1/c3.wav"]]
+    assert [s["wav"] for s in sa.Files(tmp_path / "link/m.csv")] == [CLIPS["d1/c3.wav"]]
 
 
 @pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
 def test_the_rows_are_those_of_audiofolder(name, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    import datasets
+    from datasets.packaged_modules.audiofolder.audiofolder import AudioFolder
 
     for part, first in (("one", 0), ("two", 10)):
         names = ["b.wav", "deep/é 1.flac", "a.wav"]
@@ -122,15 +117,13 @@ def test_the_rows_are_those_of_audiofolder(name, tmp_path, monkeypatch):
         files = {file: clip(first + n, 160, file[-4:].strip(".")) for n, file in enumerate(names)}
         files |= {name: (table if "csv" in name else lines)(rows), "unlisted.wav": clip()}
         folder = make_files(tmp_path / "in" / part, files).parent
-    builder = datasets.packaged_modules.audiofolder.audiofolder.AudioFolder(
-        data_dir=str(folder), cache_dir=str(tmp_path / "cache")
-    )
+    builder = AudioFolder(data_files=f"{folder}/**", cache_dir=str(tmp_path / "cache"))
     theirs = builder.as_streaming_dataset("train").decode(False)
     with pytest.warns(UserWarning, match="2 audio files have no row.*one/unlisted.wav"):
         ours = list(sa.Files(folder))
     expected = [(row["audio"]["path"], row["text"]) for row in theirs]
     assert [(s["__local_path__"], s["meta"]["text"]) for s in ours] == expected
-    assert keys(ours)[:3] == ["one/b", "one/deep/é 1", "one/a"]
+    assert keys_of(ours)[:3] == ["one/b", "one/deep/é 1", "one/a"]
     assert ours[4]["flac"] == clip(11, 160, "flac")
     assert len(list(sa.Files(folder, metadata=False))) == 8
 
@@ -233,14 +226,14 @@ def test_each_bad_row_goes_to_the_handler_and_costs_no_other(folder):
     ]
     manifest = write(folder / "m.jsonl", lines(rows))
     samples, errors = with_errors(manifest)
-    assert keys(samples) == ["d0/c0", "d0/c2"]
+    assert keys_of(samples) == ["d0/c0", "d0/c2"]
     for line, error in zip(range(2, 11), errors, strict=True):
         assert isinstance(error, sa.ShardAudioError)
         assert (str(manifest) in str(error), f"line {line}" in str(error)) == (True, True)
     assert [error.url for error in errors[:6]] == [str(folder / r["path"]) for r in rows[1:7]]
     with pytest.raises(FileNotFoundError, match=r"gone\.wav.*line 2 of.*root="):
         list(sa.Files(manifest))
-    assert keys(sa.Files(manifest, handler=sa.ignore_and_stop)) == ["d0/c0"]
+    assert keys_of(sa.Files(manifest, handler=sa.ignore_and_stop)) == ["d0/c0"]
     loader = sa.WebLoader(sa.Files(manifest, handler=sa.ignore_and_continue), num_workers=2)
     assert (len(list(loader)), loader.stats["skipped"]) == (2, 9)
 
@@ -249,7 +242,7 @@ def test_what_is_wrong_in_a_folder_goes_to_the_handler(folder):
     make_files(folder, {"a.1.wav": b"", "a_1.wav": b"", "raw.pcm": b"", "d0/c0.WAV": b""})
     (folder / "link.wav").symlink_to("nowhere")
     samples, errors = with_errors(folder)
-    assert keys(samples) == ["a_1", "d0/c1", "d0/c2", "d1/c3", "d1/c4", "d1/c5"]
+    assert keys_of(samples) == ["a_1", "d0/c1", "d0/c2", "d1/c3", "d1/c4", "d1/c5"]
     names = sorted(os.path.basename(error.url) for error in errors)
     assert names == ["a_1.wav", "c0.wav", "link.wav", "raw.pcm"]
 
@@ -261,7 +254,7 @@ def test_no_text_of_a_manifest_is_run(folder, tmp_path, monkeypatch):
     commands = ["touch ran |", "pipe:touch ran; a.wav", "$(touch ran).wav", "hook://a.wav", "-"]
     text = "".join(f"u{n} {line}\n" for n, line in enumerate([*commands, "d0/c0.wav"]))
     samples, errors = with_errors(write(folder / "wav.scp", text.encode()))
-    assert (keys(samples), len(errors), "it is a command" in str(errors[0])) == (["u5"], 5, True)
+    assert (keys_of(samples), len(errors), "it is a command" in str(errors[0])) == (["u5"], 5, True)
     assert not (tmp_path / "ran").exists()
 
 
@@ -274,7 +267,7 @@ def test_files_are_chosen_and_renamed_as_members_are(tmp_path):
     }
     url = report("pack", folder, tmp_path / "a.tar")["url"]
     assert members(sa.Files(folder, **hooks)) == members(sa.WebDataset(url, **hooks))
-    assert keys(sa.Files(folder, **hooks)) == ["a", "b"]
+    assert keys_of(sa.Files(folder, **hooks)) == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -309,7 +302,7 @@ class TestALargeListing:
 
     @pytest.fixture
     def manifest(self, folder):
-        return write(folder / "m.jsonl", lines({"path": name} for name in CLIPS))
+        return make_files(folder, {"m.jsonl": lines({"path": name} for name in CLIPS)}) / "m.jsonl"
 
     def test_is_made_once_for_each_version(self, manifest, tmp_path):
         first = members(sa.Files(manifest))
@@ -318,7 +311,7 @@ class TestALargeListing:
         assert (members(sa.Files(manifest)), path.stat().st_ino) == (first, status.st_ino)
         assert status.st_mode & 0o077 == 0
         write(manifest, lines([{"path": "d1/c5.wav"}]))
-        assert keys(sa.Files(manifest)) == ["d1/c5"]
+        assert keys_of(sa.Files(manifest)) == ["d1/c5"]
 
     def test_follows_the_working_directory_where_that_matters(self, folder, tmp_path, monkeypatch):
         manifest = write(tmp_path / "m.csv", b"path\nd0/c0.wav\n")

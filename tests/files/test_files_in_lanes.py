@@ -11,7 +11,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support.command import clip, make_files
 from support.resume import check_resume, plain, resumed, saved
-from support.shards import write
+from support.shards import keys_of, write
 
 import shardaudio as sa
 from shardaudio.corpus import _blocks
@@ -37,10 +37,6 @@ def files(source, **options):
     return sa.Files(source, handler=sa.ignore_and_continue, **options)
 
 
-def keys(samples):
-    return [sample["__key__"] for sample in samples]
-
-
 @pytest.fixture
 def few_blocks(monkeypatch):
     """As in a large corpus, a block has several samples."""
@@ -53,7 +49,7 @@ def few_blocks(monkeypatch):
 def test_a_small_folder_splits_evenly(ranks, shuffle, tmp_path):
     make_files(tmp_path, {f"{n:02}.wav": b"" for n in range(13)})
     shares = [
-        keys(sa.Files(tmp_path, shardshuffle=shuffle, rank=rank, world_size=ranks))
+        keys_of(sa.Files(tmp_path, shardshuffle=shuffle, rank=rank, world_size=ranks))
         for rank in range(ranks)
     ]
     assert sorted(itertools.chain(*shares)) == [f"{n:02}" for n in range(13)]
@@ -64,7 +60,9 @@ def test_the_segments_of_one_recording_are_split_too(tmp_path):
     write(tmp_path / "a.aiff", clip(0, 16000, "aiff"))
     rows = "".join(f"a.aiff,{n / 100},0.01\n" for n in range(96))
     manifest = write(tmp_path / "m.csv", f"path,offset,duration\n{rows}".encode())
-    shares = [keys(sa.Files(manifest, shardshuffle=True, rank=n, world_size=4)) for n in range(4)]
+    shares = [
+        keys_of(sa.Files(manifest, shardshuffle=True, rank=n, world_size=4)) for n in range(4)
+    ]
     assert (list(map(len, shares)), len(set().union(*shares))) == ([24] * 4, 96)
 
 
@@ -74,7 +72,7 @@ def test_workers_keep_the_order_of_a_small_manifest(start, tmp_path):
     loader = torch.utils.data.DataLoader(
         dataset, None, num_workers=2 if start == "fork" else 1, multiprocessing_context=start
     )
-    assert keys(loader) == [f"c{n}" for n in range(6)]
+    assert keys_of(loader) == [f"c{n}" for n in range(6)]
 
 
 def test_a_manifest_that_is_sorted_by_class_is_mixed_without_a_buffer(tmp_path, monkeypatch):
@@ -86,13 +84,13 @@ def test_a_manifest_that_is_sorted_by_class_is_mixed_without_a_buffer(tmp_path, 
     first, second = list(loader), list(loader)
     labels = [sample["meta"]["label"] for sample in first]
     assert min(len(set(labels[n : n + 50])) for n in range(0, 2000, 50)) >= 8
-    assert sorted(keys(first)) == sorted(keys(second)) == [f"a-{n:04}" for n in range(2000)]
-    assert len({*itertools.pairwise(keys(first))} & {*itertools.pairwise(keys(second))}) < 40
+    assert sorted(keys_of(first)) == sorted(keys_of(second)) == [f"a-{n:04}" for n in range(2000)]
+    assert len({*itertools.pairwise(keys_of(first))} & {*itertools.pairwise(keys_of(second))}) < 40
 
 
 def test_the_seed_decides_the_order(tmp_path, few_blocks):
     manifest = write_manifest(tmp_path, 12)
-    orders = [keys(files(manifest, shardshuffle=True, seed=seed)) for seed in (1, 1, 2)]
+    orders = [keys_of(files(manifest, shardshuffle=True, seed=seed)) for seed in (1, 1, 2)]
     assert orders[0] == orders[1] != orders[2]
 
 
@@ -133,13 +131,14 @@ def test_each_sample_arrives_once_through_several_resizes(
     for (ranks, workers), steps in [*legs, (last, None)]:
         loaders = []
         for rank in range(ranks):
-            dataset = files(manifest, shardshuffle=shuffle, seed=rank, rank=rank, world_size=ranks)
+            lane = {"rank": rank, "world_size": ranks}
+            dataset = files(manifest, shardshuffle=shuffle, empty_check=False, **lane)
             loader = sa.WebLoader(dataset.shuffle(2).audio_batches(2), num_workers=workers)
             loaders.append(resumed(loader, states) if states else loader)
             loader.set_epoch(0)
             found += [key for batch in itertools.islice(loader, steps) for key in batch["__key__"]]
         states = list(map(saved, loaders))
-    assert sorted(found) == sorted(keys(files(manifest)))
+    assert sorted(found) == sorted(keys_of(files(manifest)))
     assert len(found) == sum(counts)
 
 
@@ -147,11 +146,11 @@ def test_it_mixes_with_shards(tmp_path, corpus):
     manifest = write_manifest(tmp_path)
 
     def make():
-        parts = [files(manifest, shardshuffle=True), sa.WebDataset(corpus, shardshuffle=100)]
+        parts = [files(manifest, shardshuffle=True), sa.WebDataset(corpus[0], shardshuffle=100)]
         return sa.WebLoader(sa.mix(parts, [1, 1]).shuffle(3).audio_batches(4), steps=6)
 
     batches = itertools.chain(*check_resume(make, every=3))
-    kinds = Counter(key[0] == "c" for batch in batches for key in batch["__key__"])
+    kinds = Counter(len(key) == 2 for batch in batches for key in batch["__key__"])
     assert min(kinds[True], kinds[False]) > 20
 
 

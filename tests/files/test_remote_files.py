@@ -1,7 +1,6 @@
 """Loose files on Ceph and over HTTP."""
 
 import json
-import threading
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from support.command import clip, files_in, make_files, report
 from support.remote import Remote
 from support.resume import plain, resumed, saved
 from support.server import Fault, Server
-from support.shards import write
+from support.shards import Collect, write
 from support.sounds import reference
 
 import shardaudio as sa
@@ -18,14 +17,13 @@ from shardaudio.storage.cache import _folder
 
 CLIPS = {f"d{n % 2}/c{n:02}.wav": clip(n, 160) for n in range(24)}
 MANIFEST = "\n".join(json.dumps({"path": name}) for name in CLIPS).encode()
-on_ceph = pytest.mark.xdist_group("ceph")
+SERVED = {f"/{name}": data for name, data in CLIPS.items()}
 
 
 def audio(samples):
     return {sample["__key__"] + ".wav": sample["wav"] for sample in samples}
 
 
-@on_ceph
 def test_a_folder_on_ceph_is_as_on_disk(tmp_path):
     objects = {name: CLIPS[name] for name in list(CLIPS)[:8]} | {
         "d0/c00.json": b"{}",
@@ -58,14 +56,14 @@ def test_a_folder_on_ceph_is_as_on_disk(tmp_path):
     assert files_in(tmp_path / "remote")["a.tar"] == files_in(tmp_path / "local")["a.tar"]
 
 
-@pytest.mark.parametrize("protocol", ["http", pytest.param("s3", marks=on_ceph)])
+@pytest.mark.parametrize("protocol", ["http", "s3"])
 def test_faults_are_retried_and_a_missing_file_is_named(protocol):
     objects = CLIPS | {"m.jsonl": MANIFEST + b'\n{"path": "gone.wav"}'}
     with Remote(protocol, objects) as remote:
-        errors = []
+        errors = Collect()
         dataset = sa.Files(
             remote.url("m.jsonl"),
-            handler=lambda error: errors.append(error) or True,
+            handler=errors,
             storage_options=remote.options,
         )
         remote.server.faults = [Fault(503), Fault("drop", 100), Fault("reset", 200)]
@@ -80,24 +78,21 @@ def test_faults_are_retried_and_a_missing_file_is_named(protocol):
 @pytest.mark.parametrize("blocks", [1, 4096])
 def test_several_files_are_fetched_at_once_and_each_once(blocks, shuffle, tmp_path, monkeypatch):
     monkeypatch.setattr("shardaudio.corpus._blocks._FEW_BLOCKS", blocks)
-    enough, waited = threading.Event(), []
 
-    def wait_for_others(request):
-        if len(server.requests) >= 3:
-            enough.set()
-        waited.append(enough.wait(10))
+    def hold_until_three(request):
+        if len(server.requests) < 3:
+            return Fault("hold")
+        server.release.set()
 
-    with Server(
-        {f"/{name}": data for name, data in CLIPS.items()}, faults=wait_for_others
-    ) as server:
+    with Server(SERVED, faults=hold_until_three) as server:
         manifest = write(tmp_path / "m.jsonl", MANIFEST)
         assert audio(sa.Files(manifest, root=server.url, shardshuffle=shuffle)) == CLIPS
-        assert waited == [True] * len(CLIPS)
+        assert len(server.requests) == len(CLIPS)  # One at a time, they would have timed out.
 
 
 @pytest.mark.parametrize(("budget", "most"), [(0, 1), (9_000_000, 5), (None, 17)])
 def test_the_budget_bounds_what_is_fetched_ahead(budget, most, tmp_path):
-    with Server({f"/{name}": data for name, data in CLIPS.items()}) as server:
+    with Server(SERVED) as server:
         manifest = write(tmp_path / "m.jsonl", MANIFEST)
         for given, _ in enumerate(sa.Files(manifest, root=server.url, read_ahead_bytes=budget)):
             assert len(server.requests) <= given + most
@@ -124,7 +119,7 @@ def test_a_recording_is_fetched_once_for_all_its_segments(shuffle, tmp_path):
 
 def test_the_second_pass_reads_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(_folder, "_MANY_COPIES", 8)
-    with Server({f"/{name}": data for name, data in CLIPS.items()}) as server:
+    with Server(SERVED) as server:
         manifest = write(tmp_path / "m.jsonl", MANIFEST)
         dataset = sa.Files(manifest, root=server.url, cache_dir=tmp_path / "cache")
         assert audio(dataset) == audio(dataset) == CLIPS
@@ -157,8 +152,8 @@ def test_credentials_go_to_no_other_server_and_reach_no_sample_or_state(tmp_path
         with pytest.raises(sa.LabelError, match=r"another server.*root="):
             list(sa.Files(manifest, storage_options={"headers": {"Authorization": "Bearer x"}}))
         assert not server.requests
-        errors = []
-        dataset = sa.Files(manifest, handler=lambda error: errors.append(error) or True)
+        errors = Collect()
+        dataset = sa.Files(manifest, handler=errors)
         loader = sa.WebLoader(dataset, batch_size=None)
         (sample,) = loader
     assert (sample["wav"], len(errors)) == (clip(), 1)
