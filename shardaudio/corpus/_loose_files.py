@@ -34,8 +34,8 @@ def is_folder(urls: list[str]) -> bool:
             raise ShardNotFoundError(
                 "no such file or folder. Check its spelling and the working directory.", url=shown
             )
-        is_local_folder = os.path.isdir(path or "")
-        if not is_local_folder and (has_audio_extension(redact(url)) or _SHARD.search(redact(url))):
+        is_local_folder, name = os.path.isdir(path or ""), redact(url).partition("::")[0]
+        if not is_local_folder and (has_audio_extension(name) or _SHARD.search(name)):
             raise ValueError(
                 f"{shown} is neither a folder nor a manifest. Give the folder that holds the audio "
                 "files, and choose among them with select_files=. Read shards with WebDataset."

@@ -118,10 +118,12 @@ def test_the_rows_are_those_of_audiofolder(name, tmp_path, monkeypatch):
         files |= {name: (table if "csv" in name else lines)(rows), "unlisted.wav": clip()}
         folder = make_files(tmp_path / "in" / part, files).parent
     builder = AudioFolder(data_files=f"{folder}/**", cache_dir=str(tmp_path / "cache"))
-    theirs = builder.as_streaming_dataset("train").decode(False)
+    tables = builder.as_streaming_dataset("train").with_format("arrow")  # It needs no decoder.
+    theirs = [row for each in tables for row in each.to_pylist()]
     with pytest.warns(UserWarning, match="2 audio files have no row.*one/unlisted.wav"):
         ours = list(sa.Files(folder))
     expected = [(row["audio"]["path"], row["text"]) for row in theirs]
+    expected.sort(key=lambda pair: pair[1][:3])  # Its metadata files come in no fixed order.
     assert [(s["__local_path__"], s["meta"]["text"]) for s in ours] == expected
     assert keys_of(ours)[:3] == ["one/b", "one/deep/é 1", "one/a"]
     assert ours[4]["flac"] == clip(11, 160, "flac")
