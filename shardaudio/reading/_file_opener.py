@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _MOST_AT_ONCE = 16
 _BYTES_PER_TRANSFER = 2 << 20
-_STEP_BYTES = 8 << 20
+_STEP_BYTES = 1 << 20
 
 
 class FileOpener(ShardOpener):
@@ -56,7 +56,7 @@ class FileOpener(ShardOpener):
                 return file.read()
         with self._coming.pop(url, None) or self._start(url, ReadPlan.WHOLE) as stream:
             data = io.BytesIO()
-            while data.write(stream.read_some(data.tell(), _STEP_BYTES)):
+            while data.write(stream.read(_STEP_BYTES) or b""):
                 MEMBER_BYTES.check(data.tell(), "it has {} bytes or more", StorageError)
             return data.getvalue()
 
