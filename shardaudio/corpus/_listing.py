@@ -25,7 +25,7 @@ MOST_BYTES_IN_MEMORY = 2 << 20
 """Of manifests that are read anew each time, and of other listings that are not written to disk."""
 
 
-class Listing:
+class FileListing:
     """Lists the files at once. Other processes get its bytes, or its address."""
 
     def __init__(self, files: LooseFiles, is_shuffled: bool) -> None:
@@ -74,8 +74,8 @@ class Listing:
         files = self.files
         places = list(map(unsigned, files.urls))
         roots, has_options = roots_of(files.urls, files.root), bool(files.access.storage_options)
-        settings = places, roots, has_options, files.keys, tuple(files.reading), self.is_shuffled
-        return ascii(settings).encode()
+        reading = files.keys, files.key_column, tuple(files.reading)
+        return ascii((places, roots, has_options, reading, self.is_shuffled)).encode()
 
     def _find(self, path: str, sources: list[Any], checks_all: bool) -> BlockFile | None:
         with contextlib.suppress(BadCopyError):

@@ -61,6 +61,7 @@ class LooseFiles:
     keys: KeyRule | None
     root: str | None
     reading: Reading
+    key_column: str | None = None
     uses_metadata: bool = False
     """Whether a folder's `metadata.csv` and the like give its rows."""
     naming: Naming | None = None
@@ -84,13 +85,15 @@ class LooseFiles:
         (folder,), grouping = self.urls, Grouping(self.keys, self.keeps_all)
         folders = walk(folder, self.access.storage_options, self.is_excluded)
         if self.uses_metadata:
-            yield from with_metadata(folder, folders, grouping, self.access, self.reading)
+            yield from with_metadata(
+                folder, folders, grouping, self.access, self.reading, self.key_column
+            )
             return
         for files in folders:
             yield from [files] if isinstance(files, Problem) else grouping.items(files)
 
     def _of_manifests(self, tried: dict[str, str] | None) -> Iterator[Finding]:
-        scan = ManifestScan(self.access, self.reading, self.keys, self.measures)
+        scan = ManifestScan(self.access, self.reading, self.keys, self.key_column, self.measures)
         yield from scan.items(self.urls, roots_of(self.urls, self.root))
         if tried is not None:
             tried |= scan.tried

@@ -72,8 +72,8 @@ class _Row(NamedTuple):
     url: str = ""
     json: bytes = b""
     is_any_case: bool = False
-    utterance: str = ""
-    """Its id in a wav.scp, by which Kaldi's other files know it."""
+    key: str = ""
+    """From the column that the user has named, or its id in a wav.scp. Else the path gives one."""
     has_offset: bool = False
     cut: list[Any] | None = None
 
@@ -82,14 +82,21 @@ class ManifestScan:
     """Lists manifests once.
 
     Args:
+        key_column: The column that holds the keys.
         measures: Look at each local file now, for its size and time. Otherwise a missing file
             shows only when it is read, and listing asks little of a slow disk.
     """
 
     def __init__(
-        self, access: Access, reading: Reading, keys: KeyRule | None, measures: bool = False
+        self,
+        access: Access,
+        reading: Reading,
+        keys: KeyRule | None,
+        key_column: str | None,
+        measures: bool = False,
     ) -> None:
         self._access, self._reading, self._keys, self._measures = access, reading, keys, measures
+        self._key_column = key_column
         self._cwd = absolute(".")
         self._real_folder = functools.lru_cache(1024)(_real_folder)
         self._tried: dict[tuple[bool, bool], dict[str, str]] = defaultdict(dict)
@@ -139,11 +146,11 @@ class ManifestScan:
         """The numbers are of all rows that name the same file."""
         shown = redact(row.url)
         stem, _, extension = shown.rpartition(".")
-        name = row.utterance or stem.removeprefix(start).replace("://", "/").lstrip("/")
+        name = row.key or stem.removeprefix(start).replace("://", "/").lstrip("/")
         key = readable_key(name, self._keys)
         if key != name and not earlier:
             yield renamed(shown, key)
-        if count > 1 and not row.utterance:
+        if count > 1 and not row.key:
             key = f"{key}-{earlier:04}"
         cut = cut_from_list(row.cut)
         if has_offsets and (cut is None or cut.start is None):
@@ -170,7 +177,7 @@ class ManifestScan:
         values = shown = row.values
         text = _to_json(values)
         if "://" in text or "pipe:" in text:
-            shown = _without_secrets(values)
+            shown = type(values)(_without_secrets(values))
             text = _to_json(shown)
         columns = columns_of(shown, self._reading.on)
         names = [name_in(values[column]) for column in columns.names if column in values]
@@ -189,6 +196,12 @@ class ManifestScan:
         cut = cut_columns_of(values, columns, self._reading.segments).cut(values)
         if cut and cut.fault:
             raise LabelError(cut.fault)
+        key = name_in(shown.get(self._key_column or "id")) if self._key_column or is_kaldi else ""
+        if self._key_column and not key:
+            raise LabelError(
+                f"it has no key in a column {self._key_column!r}. Fill it, or pass one of its "
+                f"columns as key_column=: {list(shown)}."
+            )
         self._widen_common(url)
         return _Row(
             manifest,
@@ -197,7 +210,7 @@ class ManifestScan:
             url,
             text.encode("utf-8", "backslashreplace"),
             isinstance(values, AnyCase),
-            name_in(values.get("id")) if is_kaldi else "",
+            key,
             cut is not None and cut.is_sure,
             cut_to_list(cut),
         )

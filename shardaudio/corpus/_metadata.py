@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 from .._problems import Problem, warning
 from ..errors import LabelError
+from ..formats._keys import KeyRule
 from ..labels._columns import is_audio_file
 from ..labels._options import Reading
 from ..storage._access import Access
@@ -36,7 +37,12 @@ _SCHEMA = """
 
 
 def with_metadata(
-    folder: str, walk: Walk, grouping: Grouping, access: Access, reading: Reading
+    folder: str,
+    walk: Walk,
+    grouping: Grouping,
+    access: Access,
+    reading: Reading,
+    key_column: str | None,
 ) -> Iterator[Finding]:
     """The rows of all metadata files, and then the samples that lie below no such file."""
     with scratch_database(_SCHEMA) as database:
@@ -53,7 +59,7 @@ def with_metadata(
                 else:
                     _add(database, item)
         if manifests:
-            scan = _MetadataScan(database, folder, access, reading, grouping)
+            scan = _MetadataScan(database, folder, access, reading, grouping.keys, key_column)
             for item in scan.items(list(manifests.values()), list(manifests)):
                 yield item if isinstance(item, Problem) else scan.with_files(item)
             yield from _unlisted(database, manifests)
@@ -119,9 +125,10 @@ class _MetadataScan(ManifestScan):
         folder: str,
         access: Access,
         reading: Reading,
-        grouping: Grouping,
+        keys: KeyRule | None,
+        key_column: str | None,
     ) -> None:
-        super().__init__(access, reading, grouping.keys)
+        super().__init__(access, reading, keys, key_column)
         self._database = database
         self._top = absolute(folder).rstrip("/")
 

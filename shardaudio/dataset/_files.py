@@ -9,7 +9,7 @@ from typing import Any
 
 from webdataset import reraise_exception, split_by_worker
 
-from ..corpus._listing import Listing
+from ..corpus._listing import FileListing
 from ..corpus._loose_files import LooseFiles, is_folder
 from ..corpus._manifest import absolute
 from ..engine._scope import Handler
@@ -52,6 +52,7 @@ class Files(WebDataset):
         root: Where a manifest's relative paths start. By default, beside it.
         metadata: Whether a folder's `metadata.csv` and `metadata.jsonl` files give its rows.
         on: The column that names the files, where that is not evident.
+        key_column: The column that holds the keys, in place of the files' paths.
         segments: Names the columns that state a span or a channel. False cuts nothing.
         delimiter: What separates a table's cells, where that is not evident.
         columns: The names of a table's columns, or new names for some of them.
@@ -88,6 +89,7 @@ class Files(WebDataset):
         root: str | os.PathLike[str] | None = None,
         metadata: bool = True,
         on: str | None = None,
+        key_column: str | None = None,
         segments: SegmentsArgument = None,
         delimiter: str | None = None,
         columns: ColumnsArgument = None,
@@ -109,12 +111,15 @@ class Files(WebDataset):
             keys=keys,
             root=None if root is None else absolute(os.fsdecode(root)),
             reading=Reading.of(on, delimiter, columns, segments),
+            key_column=key_column,
             uses_metadata=metadata,
             naming=naming if select_files or rename_files else None,
         )
         if files.is_folder and root is not None:
             raise ValueError("root= is for a manifest. A folder's paths start at the folder.")
-        listing = Listing(files, is_shuffled=bool(shardshuffle or resampled or mode == "resampled"))
+        listing = FileListing(
+            files, is_shuffled=bool(shardshuffle or resampled or mode == "resampled")
+        )
         _check(listing, empty_check)
         super().__init__(
             block_names(listing),
@@ -134,7 +139,7 @@ class Files(WebDataset):
         self.append(ReadFiles(listing, handler, width, empty_check))
 
 
-def _check(listing: Listing, empty_check: bool) -> None:
+def _check(listing: FileListing, empty_check: bool) -> None:
     facts, source = listing.facts, name_in_errors(listing.files.urls[0])
     if empty_check and not (facts.samples or facts.errors):
         raise ShardError(

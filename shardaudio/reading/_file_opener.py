@@ -26,7 +26,7 @@ _BYTES_PER_TRANSFER = 2 << 20
 _STEP_BYTES = 1 << 20
 
 
-class FileOpener(ShardOpener):
+class LooseFileOpener(ShardOpener):
     """Fetches up to `at_once` remote files ahead, as many as its part of the budget allows."""
 
     def __init__(self, access: Access, weight: float) -> None:

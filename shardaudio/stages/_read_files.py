@@ -19,7 +19,7 @@ from ..audio._probe import has_audio_extension, open_clip
 from ..audio._source import MemorySource, Source
 from ..corpus._blocks import Listed
 from ..corpus._items import Item, RowCut
-from ..corpus._listing import Listing
+from ..corpus._listing import FileListing
 from ..corpus._manifest import root_advice
 from ..decoding._cutting import RowWithCut, cut_in, excerpt_of
 from ..decoding._lazy import LazyAudio, LazySample
@@ -38,7 +38,7 @@ from ..errors import (
 from ..formats._keys import Naming
 from ..formats._samples import Sample
 from ..labels._columns import AnyCase, columns_of
-from ..reading._file_opener import FileOpener
+from ..reading._file_opener import LooseFileOpener
 from ..reading._shard_reader import Reading, ShardReader, locate, origin_of
 from ..reading._span import Span
 from ..storage._open import is_remote
@@ -50,7 +50,7 @@ _MOST_RECORDINGS = 16
 _KEYS = 1 << 31
 
 
-def block_names(listing: Listing) -> list[str]:
+def block_names(listing: FileListing) -> list[str]:
     """What stands for the shards' URLs."""
     return [f"{listing.facts.content[:8]}-block-{n}" for n in range(len(listing.facts.ends))]
 
@@ -59,7 +59,7 @@ class ReadFiles(ReadCorpus):
     """The reader of `Files`."""
 
     def __init__(
-        self, listing: Listing, handler: Handler, interleave: int, empty_check: bool
+        self, listing: FileListing, handler: Handler, interleave: int, empty_check: bool
     ) -> None:
         super().__init__(handler, interleave=interleave, empty_check=empty_check)
         self._listing, self.access = listing, listing.files.access
@@ -70,7 +70,7 @@ class ReadFiles(ReadCorpus):
         return f"Files({corpus}, interleave={self._width})"
 
     def _reader(self, context: Context) -> contextlib.closing[ShardReader]:
-        opener = FileOpener(self.access, context.scope.memory_share)
+        opener = LooseFileOpener(self.access, context.scope.memory_share)
         key = draw_below(context.key("block", context.lane_salt()), 0, _KEYS)
         sums = context.scope.stats.sums
         return contextlib.closing(_BlockReader(self._listing, opener, self._width, key, sums))
@@ -104,8 +104,8 @@ class _BlockReader(ShardReader):
 
     def __init__(
         self,
-        listing: Listing,
-        opener: FileOpener,
+        listing: FileListing,
+        opener: LooseFileOpener,
         width: int,
         key: int,
         sums: MutableMapping[str, float],

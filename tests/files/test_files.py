@@ -98,6 +98,12 @@ def test_paths_start_at_the_root_or_the_working_directory(folder, tmp_path, monk
     assert [sample["wav"] for sample in dataset] == [CLIPS["d0/c1.wav"]]
 
 
+def test_a_column_may_give_the_keys(folder):
+    manifest = write(folder / "m.csv", b"path,Utt\nd0/c0.wav,x\nd0/c0.wav,y\nd0/c1.wav,\n")
+    samples, (error,) = with_errors(manifest, key_column="Utt")
+    assert (keys_of(samples), "line 4: it has no key" in str(error)) == (["x", "y"], True)
+
+
 def test_two_dots_lead_out_of_a_linked_folder_as_they_do_for_the_system(folder, tmp_path):
     write(folder / "d0/m.csv", b"path\n../d1/c3.wav\n")
     make_files(tmp_path, {"d1/c3.wav": b"another"})
