@@ -1,8 +1,8 @@
 """MPEG audio's framing: where the frames are, and which of their samples are the clip's.
 
-The kernel decodes Layer III (_mp3_native.py), and libsndfile the other layers. Without a Xing header
-libsndfile estimates the length from the first frame and stops there, and it never reports a cut. So
-it gets only the frames that are counted here.
+The kernel decodes Layer III (_mp3_native.py), and libsndfile the other layers. Without a Xing
+header libsndfile estimates the length from the first frame and stops there, and it never reports a
+cut. So it gets only the frames that are counted here.
 """
 
 from __future__ import annotations
@@ -227,7 +227,7 @@ def _read_lame_tag(frame: bytes, format: _Mp3Format) -> tuple[int, int]:
 
 def _read_vbri(frame: bytes) -> tuple[int, int] | None:
     """What Xing states, from the frame that Fraunhofer's encoders write."""
-    if not frame.startswith(b"VBRI", _VBRI_OFFSET) or _VBRI_OFFSET + 18 > len(frame):
+    if not frame.startswith(b"VBRI", _VBRI_OFFSET) or len(frame) < _VBRI_OFFSET + 18:
         return None
     size, frames = struct.unpack_from(">II", frame, _VBRI_OFFSET + 10)
     return frames, size

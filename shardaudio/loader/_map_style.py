@@ -12,7 +12,7 @@ from ..engine._closures import portable
 from ..engine._lane import LaneFinder
 from ..engine._random import shuffled
 from ..engine._scope import END, Scope, current_scope
-from ._sending import Send, receive, starting_workers
+from ._in_worker import Send, generator_for_workers, receive, starting_workers
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -48,11 +48,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         rank = LaneFinder().find(scope.in_group).rank
         if self._seeds_sampler and isinstance(self.sampler, RandomSampler):
             self.sampler.generator = torch.Generator().manual_seed(
-                scope.key("sampler", rank, shared_by="workers")
+                scope.pass_key("sampler", rank, shared_by="workers")
             )
         else:
             self._tell_sampler(scope)
-        seed = scope.key("draws", torch.initial_seed(), rank, shared_by="workers")
+        seed = scope.pass_key("draws", torch.initial_seed(), rank, shared_by="workers")
         if self._seeds_workers:
             self.generator = generator_for_workers(seed)
         with starting_workers():
@@ -67,11 +67,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         )
         if isinstance(self.sampler, _ReshuffledShare):
             keeps_share = is_ours and scope.version > 1 and epoch != scope.split_epoch
-            self.sampler.key = scope.key("share", shared_by="workers") if keeps_share else None
+            self.sampler.key = scope.pass_key("share", shared_by="workers") if keeps_share else None
             epoch = scope.split_epoch if keeps_share else epoch
         if is_ours:
             if any(scope.passes):  # A further pass in one epoch needs an order of its own.
-                epoch = scope.key("sampler", shared_by="ranks") >> 33
+                epoch = scope.pass_key("sampler", shared_by="ranks") >> 33
             self._epoch_given = epoch
             sampler.set_epoch(self._epoch_given)
 
@@ -88,11 +88,6 @@ class _ReshuffledShare(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._sampler if self.key is None else shuffled(list(self._sampler), self.key))
-
-
-def generator_for_workers(seed: int) -> torch.Generator:
-    """DataLoader draws its workers' seed on the default device, and needs a generator there."""
-    return torch.Generator(torch.get_default_device()).manual_seed(seed)
 
 
 def _with_own_generator(batches: Iterator[Any], seed: int) -> Iterator[Any]:

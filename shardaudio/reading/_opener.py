@@ -12,14 +12,12 @@ from webdataset.gopen import gopen_schemes, rewrite_url
 
 from .._importing import importing
 from ..index._lookup import IndexLookup
-from ..storage._access import Access, ReadPlan
+from ..storage._access import Access, ReadPlan, RetryCount, Share
 from ..storage._address import Address
-from ..storage._budget import Share
-from ..storage._local_file import open_local
+from ..storage._local import open_local
 from ..storage._open import is_remote, local_path, open_url
-from ..storage._retry_stats import RetryCount
+from ..storage._redact import warn_uncached
 from ..storage._stream import adapt, can_seek, read_failure
-from ..storage._warn import warn_uncached
 
 if TYPE_CHECKING:
     from ..storage.remote._stream import ObjectStream
@@ -77,9 +75,9 @@ class ShardOpener:
         """Set by the first transfer. `close` may run as Python exits, too late for an import."""
         self._expected: list[tuple[str, ObjectStream]] = []
 
-    def looks_ahead(self, url: str) -> bool:
-        """Whether, while this shard is read, it pays to be told the next."""
-        return self._share.memory > 0 and _remote_url(url) is not None
+    def looks_ahead(self, url: str, waiting: int) -> bool:
+        """Whether it pays to be told the shard after `url`, when so many wait for their turn."""
+        return not waiting and self._share.memory > 0 and _remote_url(url) is not None
 
     def expect(self, url: str) -> None:
         """This shard will be opened soon. It never raises: a failure shows when it is opened."""
