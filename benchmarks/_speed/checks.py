@@ -61,7 +61,8 @@ def of_batches(
     def check(batches: Iterable[dict[str, Any]]) -> None:
         keys = []
         for batch in batches:
-            rows = zip(batch["audio"].numpy(), batch["lengths"], batch["json"], strict=True)
+            labels = batch.get("json") or batch["meta"]
+            rows = zip(batch["audio"].numpy(), batch["lengths"], labels, strict=True)
             for row, length, label in rows:
                 keys.append(key := int(label["id"]))
                 _require(matches(row[:length], expected[key]), f"clip {key} differs")

@@ -10,7 +10,7 @@ import webdataset
 import shardaudio as sa
 from shardaudio.audio._backend import available_backends, backend
 
-from . import checks, decoders, pipelines
+from . import checks, decoders, parquet, pipelines
 from .corpora import RATE, SHARDS, SHUFFLE_BUFFER, Corpora, Corpus, Form
 from .floors import floor
 from .measure import Contender, Work
@@ -19,6 +19,7 @@ from .pipelines import BATCH_SIZE, CROP_SECONDS
 OURS, FLOOR, FASTEST = "shardaudio", "floor", "the fastest peer"
 WITH_SOUNDFILE, WITH_MINIAUDIO = "webdataset with soundfile", "webdataset with miniaudio"
 TWO_THREADS, TWO_PROCESSES = f"{OURS}, `threads=2`", f"{OURS}, two processes"
+FROM_TAR, WITH_DATASETS = f"{OURS}, from tar", "`datasets` with miniaudio"
 LONG_PASS = 8  # repeats of the corpus, so that starting workers is a small part
 
 
@@ -79,7 +80,7 @@ def _peer_pipelines(corpus: Corpus, repeats: int) -> dict[str, torch.utils.data.
         WITH_SOUNDFILE: pipelines.with_webdataset(urls, extension, decoders.with_soundfile),
         WITH_MINIAUDIO: pipelines.with_webdataset(urls, extension, decoders.with_miniaudio),
         "Lhotse Shar": pipelines.WithShar(corpus, repeats),
-        "`datasets` with miniaudio": pipelines.WithDatasets(urls, extension),
+        WITH_DATASETS: pipelines.WithDatasets(urls, extension),
     }
 
 
@@ -121,6 +122,18 @@ def converted(title: str, form: Form, rate: int, target: float, corpora: Corpora
     contenders.append(Contender(WITH_SOUNDFILE, peer.__iter__, check))
     contenders.append(_batch_floor(corpus, [each * rate / RATE for each in corpus.seconds], 1))
     return Row(title, sum(corpus.seconds), contenders, {WITH_SOUNDFILE: target}, most_rounds=7)
+
+
+def from_parquet(title: str, write: parquet.Writer, corpora: Corpora) -> Row:
+    corpus = corpora.flac
+    urls, check = parquet.shards_of(corpus, write), checks.of_batches(corpus)
+    contenders = [
+        Contender(OURS, pipelines.ours(urls).__iter__, check),
+        Contender(FROM_TAR, pipelines.ours(corpus.shards).__iter__, check),
+        Contender(WITH_DATASETS, parquet.WithDatasetsParquet(urls).__iter__, check),
+        _batch_floor(corpus, corpus.seconds, 1),
+    ]
+    return Row(title, sum(corpus.seconds), contenders, {FROM_TAR: 0.77, WITH_DATASETS: 3})
 
 
 def undecoded(corpora: Corpora) -> Row:
@@ -189,6 +202,12 @@ ROWS: dict[str, Callable[[Corpora], Row]] = {
     "workers": workers,
     "wav": wav,
     **{name: functools.partial(converted, *row) for name, row in _CONVERTED.items()},
+    "parquet": functools.partial(
+        from_parquet, "FLAC in `datasets`' Parquet to batches", parquet.as_datasets
+    ),
+    "parquet-snappy": functools.partial(
+        from_parquet, "FLAC in pyarrow's Parquet (Snappy) to batches", parquet.as_pyarrow
+    ),
     "undecoded": undecoded,
     "crops": crops,
     "threads": threads,

@@ -13,13 +13,13 @@ from .._importing import importing
 from .._problems import Problem, warning
 from ..audio._probe import has_audio_extension
 from ..errors import ShardNotFoundError
-from ..formats._keys import KeyRule
+from ..formats._keys import KeyRule, readable_key
 from ..storage._access import Options
 from ..storage._open import local_path
 from ..storage._redact import redact
 from ._file_kinds import HEAD_BYTES, is_audio, is_clutter, is_clutter_folder
 from ._items import Finding, Item, Part
-from ._keys import readable_key, renamed
+from ._keys import renamed
 
 _LABELS_OF_MANY = re.compile(r"(\.(csv|tsv|jsonl|trans\.txt)|transcripts\.txt)(\.gz)?$")
 

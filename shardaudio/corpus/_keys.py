@@ -7,18 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from .._problems import Problem, warning
 from .._wording import spell
-from ..formats._keys import KeyRule, Naming
+from ..formats._keys import Naming
 from ..storage._redact import redact
 from ._items import Finding, Item
 from ._scratch import as_blob, as_text, scratch_database
-
-
-def readable_key(stem: str, keys: KeyRule | None) -> str:
-    """Readers pass over a name that starts with a dot, and by default end a key at its first."""
-    folder, slash, base = stem.rpartition("/")
-    if keys == "last-dot":
-        return folder + slash + base.lstrip(".").rjust(len(base), "_")
-    return folder + slash + base.replace(".", "_")
 
 
 def renamed(url: str, key: str) -> Problem:

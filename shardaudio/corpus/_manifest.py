@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from .._problems import Problem
 from .._wording import spell
 from ..errors import LabelError
-from ..formats._keys import KeyRule
+from ..formats._keys import KeyRule, readable_key
 from ..labels._columns import AnyCase, columns_of, is_audio_file, name_in
 from ..labels._match import cut_columns_of
 from ..labels._options import Reading
@@ -29,7 +29,7 @@ from ..storage._access import Access
 from ..storage._open import is_remote, local_path
 from ..storage._redact import redact, without_secrets
 from ._items import Finding, Item, Part, RowCut, RowPlace, cut_from_list, cut_to_list
-from ._keys import readable_key, renamed
+from ._keys import renamed
 from ._scratch import as_blob, scratch_database
 
 _MANIFEST = re.compile(

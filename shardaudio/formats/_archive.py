@@ -167,6 +167,10 @@ class Archive(ABC):
         groups = self._whole_groups(naming, (marks[0][0], 0), places.__contains__)
         return picked_samples(groups, marks, origin)
 
+    def pick_indexed(self, naming: Naming, mark: Mark) -> Results:
+        """One sample for `Shards`. Its index has kept `mark_offset`, and vouches for the file."""
+        return self.pick(naming, {}, [mark])
+
     def groups(self, naming: Naming, start: Mark, is_wanted: IsWanted) -> Iterator[Group]:
         """Each sample's members, with data if it is wanted and not before `start`."""
         return self.neighbours(naming, wanted_from(start, is_wanted))

@@ -34,6 +34,14 @@ def _is_side_file(name: str) -> bool:
     return name.lower() in _SIDE_FILES or name.lower().endswith(_SIDE_STREAMS)
 
 
+def readable_key(stem: str, keys: KeyRule | None) -> str:
+    """Readers pass over a name that starts with a dot, and by default end a key at its first."""
+    folder, slash, base = stem.rpartition("/")
+    if keys == "last-dot":
+        return folder + slash + base.lstrip(".").rjust(len(base), "_")
+    return folder + slash + base.replace(".", "_")
+
+
 class MemberName(NamedTuple):
     path: str
     key: str | None
@@ -118,13 +126,6 @@ class Naming:
         if not slash:
             return stem, field
         return None if _is_in_side_folder(folder) else (f"{folder}/{stem}", field)
-
-    def key_for_file(self, key: str) -> str:
-        """The nearest key that `split` gives back. It passes over names that start with a dot."""
-        folder, slash, base = key.rpartition("/")
-        if self.keys == "last-dot":
-            return folder + slash + base.lstrip(".").rjust(len(base) or 1, "_")
-        return folder + slash + (base.replace(".", "_") or "_")
 
     @property
     def is_plain(self) -> bool:

@@ -138,7 +138,7 @@ class Catalog:
             archive = self._kept.pop(name, None)  # No other thread finds it meanwhile.
             if archive is None or not archive.move_to(stream):
                 archive = stack.enter_context(open_archive(stream, redact(url)))
-            _, sample = next(archive.pick(self._store.naming, {}, [mark]))
+            _, sample = next(archive.pick_indexed(self._store.naming, mark))
         if archive.move_to(io.BytesIO()):
             self._keep(name, archive)
         if isinstance(sample, ShardError):

@@ -19,7 +19,7 @@ from ...errors import ShardError
 from ...storage._stream import positioned
 from .._archive import Archive, Arrange, MemberError
 from .._groups import Group
-from .._keys import ColumnChoice, MemberName, Naming, PlacedName
+from .._keys import ColumnChoice, MemberName, Naming, PlacedName, readable_key
 from .._samples import IsWanted, LanePart, Mark, Results, samples_of
 from .._text import to_json
 
@@ -108,7 +108,7 @@ class _TableArchive(Archive):
     def _members_of(self, row: TableRow, naming: Naming) -> Iterator[MemberName]:
         """Those who keep keyless files want files, whose names must give their keys back."""
         as_files, self._choice = naming.keep_keyless, naming.choice
-        key = naming.key_for_file(row.key) if as_files else row.key
+        key = readable_key(row.key, naming.keys) if as_files else row.key
         meta = ("json" if as_files else "meta", row.meta, "")
         for number, (field, self._value, self._column) in enumerate([*row.clips, meta]):
             field = field.lower().replace("/", "_") if as_files else field
@@ -145,19 +145,22 @@ class _TableArchive(Archive):
             own = rows.of_lane(divisions)
             found = rows.read(range(max(own.start, start[0]), own.stop), own.stop)
             if after is not None and after < own.start:
-                found = itertools.chain(rows.read([after], 0), found)
+                found = itertools.chain(rows.read([after], after + 1), found)
         yield from self._groups_of(found, naming)
         rows.finish()
         if raw := positioned(self.stream):
             raw.finish()
 
     def pick(self, naming: Naming, origin: Mapping[str, str], marks: Sequence[Mark]) -> Results:
-        """Only an index gives a mark an offset, which is a shortcut to the row's largest blob."""
         places = [place for place, _ in marks]
         rows = self._rows_for(naming.choice)
         rows.require(places[-1])
-        found = [rows.pick(*marks[0])] if len(marks) == 1 else rows.read(places, places[-1] + 1)
-        return samples_of(self._groups_of(found, naming), origin)
+        return samples_of(self._groups_of(rows.read(places, places[-1] + 1), naming), origin)
+
+    def pick_indexed(self, naming: Naming, mark: Mark) -> Results:
+        rows = self._rows_for(naming.choice)
+        rows.require(mark[0])
+        return samples_of(self._groups_of([rows.pick(*mark)], naming), {})
 
 
 class ParquetArchive(_TableArchive):

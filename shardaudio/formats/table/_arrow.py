@@ -30,6 +30,7 @@ from ._table import (
     cells_of,
     damaged,
     from_memory,
+    in_steps,
     is_most,
     within,
     without_extension_types,
@@ -183,7 +184,7 @@ class ArrowTable(Table):
             batch = _parse(before + self._whole(message), columns)
             cells = _cells(batch, columns, from_memory)
         else:
-            batch, cells, largest = self._hollow(before + message.header, message, columns)
+            batch, cells, largest = self._hollow(before, message, columns, bool(stop))
             if stop:  # One request follows the largest blobs, and runs on if little else is there.
                 runs_on = is_most(len(largest), message.body_size)
                 self.file.read_ahead(largest.start, until if runs_on else largest.stop)
@@ -191,12 +192,13 @@ class ArrowTable(Table):
         yield RowBlock(rows, batch.select(columns.values), cells)
 
     def _hollow(
-        self, headers: bytes, message: _Message, columns: Projection
+        self, before: bytes, message: _Message, columns: Projection, is_in_order: bool
     ) -> tuple[pa.RecordBatch, dict[str, Cells], range]:
         """A batch whose blobs stay in the file, and where the largest column of them lies.
 
         Memory that is never touched costs nothing.
         """
+        headers = before + message.header
         memory = mmap.mmap(-1, len(headers) + message.body_size, access=mmap.ACCESS_COPY)
         memory[: len(headers)] = headers
         buffer = pa.py_buffer(memory)
@@ -208,16 +210,19 @@ class ArrowTable(Table):
             if not part:
                 return from_memory(b"")
             start = message.body + part.address - body
-            left_in_file[part.address] = range(start, start + part.size)
-            return within(read_body, part.address - body, part.size)
+            left_in_file[part.address] = extent = range(start, start + part.size)
+            read = within(read_body, part.address - body, part.size)
+            stepwise = in_steps(read, 0, part.size) if is_in_order else read
+            return lambda at, count: (read if extent is largest else stepwise)(at, count)
 
         cells = _cells(batch, columns, open_buffer)
+        largest = max(left_in_file.values(), key=len, default=range(0))
         for column in batch.columns:
             for part in column.buffers():
                 if part and part.address not in left_in_file:
                     at = part.address - buffer.address
                     memory[at : at + part.size] = read_body(part.address - body, part.size)
-        return batch, cells, max(left_in_file.values(), key=len, default=range(0))
+        return batch, cells, largest
 
 
 def _parse(stream: bytes | pa.Buffer, columns: Projection) -> pa.RecordBatch:

@@ -27,6 +27,7 @@ from ._table import (
     damaged,
     field_type,
     from_memory,
+    in_steps,
     is_binary,
     is_most,
     without_extension_types,
@@ -72,13 +73,13 @@ def _leaves_in(kind: pa.DataType) -> int:
 class _CheckedChunks:
     """Serves pyarrow the chunks of a row group, each page only after a look at its header."""
 
-    def __init__(self, chunks: list[Chunk], read: Read) -> None:
-        self._chunks = sorted(chunks, key=lambda chunk: chunk.start)
+    def __init__(self, reads: dict[Chunk, Read]) -> None:
+        self._chunks = sorted(reads, key=lambda chunk: chunk.start)
         self._starts = [chunk.start for chunk in self._chunks]
         self._reads: list[Read] = []
         room = SMALL_GROUP_BYTES
         for chunk in self._chunks:
-            is_held = chunk.size <= room
+            read, is_held = reads[chunk], chunk.size <= room
             room -= chunk.size * is_held
             held = from_memory(read(chunk.start, chunk.size), chunk.start) if is_held else None
             self._reads.append(held or read)
@@ -142,15 +143,17 @@ class ParquetTable(Table):
         own = {name: self._bytes_leaf(name) for name in columns.blobs}
         paged = {name: it for name, it in own.items() if it is not None and chunks[it].is_plain}
         others = [leaf for leaf in chunks if leaf not in paged.values()]
-        read = self._plan_reading(group, stop, chunks) if chunks and stop else self.file.read_at
+        reads: dict[int, Read] = dict.fromkeys(chunks, self.file.read_at)
+        if chunks and stop:
+            reads = self._plan_reading(group, stop, chunks)
 
         largest = max(paged.values(), key=lambda leaf: chunks[leaf].size, default=None)
         values = {
-            name: self._bytes_of(leaf, chunks[leaf], read, leaf == largest)
+            name: self._bytes_of(leaf, chunks[leaf], reads[leaf], leaf == largest)
             for name, leaf in paged.items()
         }
         first = self.starts[group]
-        for batch in self._batches(group, {leaf: chunks[leaf] for leaf in others}, read):
+        for batch in self._batches(group, {leaf: chunks[leaf] for leaf in others}, reads):
             rows, names = range(first, first + len(batch)), batch.schema.names
             cells = {it: cells_of(batch[it]) for it in columns.blobs + columns.paths if it in names}
             for name, value in values.items():
@@ -159,7 +162,7 @@ class ParquetTable(Table):
             yield RowBlock(rows, batch.select(columns.values), cells)
             first = rows.stop
 
-    def _plan_reading(self, group: int, stop: int, chunks: dict[int, Chunk]) -> Read:
+    def _plan_reading(self, group: int, stop: int, chunks: dict[int, Chunk]) -> dict[int, Read]:
         """Have storage fetch ahead what this lane will read, and nothing else.
 
         One request follows the largest column. Where the others are small and lie between, it
@@ -180,10 +183,16 @@ class ParquetTable(Table):
             begin = start if is_small or largest.start - start < 1 << 20 else largest.start
             self.file.read_ahead(begin, until if stop < self.starts[-1] else None)
             if is_small:
-                return from_memory(self.file.read_at(start, end - start), start)
+                return dict.fromkeys(
+                    chunks, from_memory(self.file.read_at(start, end - start), start)
+                )
         else:
             self.file.read_ahead(largest.start, largest.stop)
-        return self.file.read_at
+        read = self.file.read_at
+        return {
+            leaf: read if chunk is largest else in_steps(read, chunk.start, chunk.stop)
+            for leaf, chunk in chunks.items()
+        }
 
     def _bytes_of(self, leaf: int, chunk: Chunk, read: Read, has_shortcuts: bool) -> Cells:
         column = ByteColumn(chunk, self._footer.schema.column(leaf).max_definition_level, read)
@@ -197,12 +206,14 @@ class ParquetTable(Table):
 
         return value if has_shortcuts else column.value
 
-    def _batches(self, group: int, chunks: dict[int, Chunk], read: Read) -> Iterator[Any]:
+    def _batches(
+        self, group: int, chunks: dict[int, Chunk], reads: dict[int, Read]
+    ) -> Iterator[Any]:
         rows = self.starts[group + 1] - self.starts[group]
         if not chunks:
             yield pa.RecordBatch.from_arrays([pa.nulls(rows)], ["-"]).select([])
             return
-        checked = _CheckedChunks(list(chunks.values()), read)
+        checked = _CheckedChunks({chunk: reads[leaf] for leaf, chunk in chunks.items()})
         file = pq.ParquetFile(
             ReadStream(checked.read_at, self.file.size),
             metadata=self._footer,

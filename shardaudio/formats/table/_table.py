@@ -7,6 +7,7 @@ clips. They are taken from the file one at a time, so the size of a row group do
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from .._archive import NO_MEMORY, MemberError
 
 SMALL_GROUP_BYTES = 4 << 20
 """A row group up to this size is read in one piece."""
+_STEP_BYTES = 2 << 20
 
 Cells = Callable[[int], Any]
 """A column's value in a row."""
@@ -111,6 +113,22 @@ def within(read: Read, start: int, size: int) -> Read:
         if count > MEMBER_BYTES.value:
             MEMBER_BYTES.check(count, "it has {} bytes", MemberError)
         return read(start + offset, count)
+
+    return read_part
+
+
+def in_steps(read: Read, start: int, stop: int) -> Read:
+    """For a column that storage does not fetch ahead: it is read in few and large requests."""
+
+    @functools.lru_cache(maxsize=2)
+    def step(at: int) -> memoryview:
+        return memoryview(read(at, min(_STEP_BYTES, stop - at)))
+
+    def read_part(offset: int, count: int) -> bytes:
+        if count > _STEP_BYTES or not start <= offset <= offset + count <= stop:
+            return read(offset, count)
+        starts = range(offset - (offset - start) % _STEP_BYTES, offset + count, _STEP_BYTES)
+        return b"".join([step(at)[max(offset - at, 0) : offset + count - at] for at in starts])
 
     return read_part
 

@@ -168,7 +168,8 @@ class RemoteStream(ObjectStream):
             oldest = next(iter(self._pieces))
             del self._pieces[oldest]
             oldest.close()
-        stop = position + max(count, _PIECE_BYTES << min(streak, 7))
+        growth = min(streak, 7) if self._reached is None else 0
+        stop = position + max(count, _PIECE_BYTES << growth)
         piece = Fetch(self._remote, position, stop, self._share.memory // 16)
         self._pieces[piece] = streak
         self._pieces_since_main += 1
