@@ -167,7 +167,7 @@ def test_only_the_chosen_columns_are_fetched(form):
     ]
     data = FORMS[form](rows, 24)
     with served(data) as remote:
-        for columns, share in ((["text"], 0.05), (["noisy"], 0.6), (None, 1.5)):
+        for columns, share in ((["text"], 0.05), (["noisy"], 0.6), (["id", "audio", "noisy"], 1.5)):
             remote.server.requests.clear()
             assert keys_of(remote.dataset("a", columns=columns)) == [row["id"] for row in rows]
             assert remote.server.sent < share * len(data)

@@ -71,7 +71,8 @@ class _TableArchive(Archive):
         return self._rows[choice]
 
     def move_to(self, stream: IO[bytes]) -> bool:
-        self.stream = self._table.file.stream = stream
+        self.stream = stream
+        self._table.file.move_to(stream)
         self._value, self._table.find_shortcut = None, int
         return True
 
@@ -120,8 +121,15 @@ class _TableArchive(Archive):
                 yield PlacedName.of(chosen, row.place)
 
     def _groups_of(self, rows: Iterable[TableRow], naming: Naming) -> Iterator[Group]:
+        is_plain = naming.is_plain and self.is_damaged is None
         for row in rows:
             group = Group(row.place, row.key)
+            if is_plain and isinstance(row.meta, dict):  # The usual case, at a third of the cost.
+                for field, value, _ in (*row.clips, ("meta", row.meta, "")):
+                    group.names.append(MemberName(row.key, row.key, field))
+                    group.data.append(value)
+                yield group
+                continue
             for name in self._members_of(row, naming):
                 group.key = name.key if not group.names else group.key
                 group.names.append(name)

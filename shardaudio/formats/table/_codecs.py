@@ -23,6 +23,7 @@ PIECE_BYTES = 1 << 18
 _HELD_BYTES = 16 << 20
 _WINDOW_BYTES = 1 << 16
 _MANY_TAGS = 1000
+_SNAPPY = pa.Codec("snappy")
 _LONG_COPIES = re.compile(rb"(?:\xfe..)+", re.DOTALL)  # of 64 bytes each, as in FLAC's padding
 _LZ4_END = b"\xc0" + bytes(12)  # A block has to end in literals.
 
@@ -117,10 +118,12 @@ def unsnap(read: Read, at: int, stop: int, wanted: int) -> tuple[pa.Buffer, int,
     """
     data = read(at, min(wanted + 64, stop - at))
     used = size = tags = 0
+    last = len(data) - 5
     while size < wanted:
-        if used + 5 > len(data):
+        if used > last:
             more = min(used + wanted - size + 64, stop - at) - len(data)
             data += read(at + len(data), max(more, 0))
+            last = len(data) - 5
         tag = data[used]
         tags += 1
         if tag == 0xFE and (run := _LONG_COPIES.match(data, used)):
@@ -130,19 +133,21 @@ def unsnap(read: Read, at: int, stop: int, wanted: int) -> tuple[pa.Buffer, int,
             used, size = used + 2, size + (tag >> 2 & 7) + 4
         elif tag & 3:
             used, size = used + (3 if tag & 3 == 2 else 5), size + (tag >> 2) + 1
-        else:  # a literal
-            length, extra = tag >> 2, max((tag >> 2) - 59, 0)
-            if extra:
-                length = int.from_bytes(data[used + 1 : used + 1 + extra], "little")
-            used, size = used + extra + length + 2, size + length + 1
+        elif tag < 0xF0:  # a literal
+            used, size = used + (tag >> 2) + 2, size + (tag >> 2) + 1
+        else:  # one whose length follows the tag
+            start = used + (tag >> 2) - 58
+            length = int.from_bytes(data[used + 1 : start], "little") + 1
+            used, size = start + length, size + length
     rest = read(at + len(data), used - len(data)) if used > len(data) else b""
     block = b"".join([_varint(size), memoryview(data)[:used], rest])
-    return pa.decompress(block, size, "snappy"), at + used, tags
+    return _SNAPPY.decompress(block, size), at + used, tags
 
 
 def _varint(number: int) -> bytes:
-    groups = [number >> shift & 0x7F | 0x80 for shift in range(0, number.bit_length() or 1, 7)]
-    return bytes([*groups[:-1], groups[-1] & 0x7F])
+    return (
+        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+    )
 
 
 def _snappy(codec: str, read: Read, stored_size: int, size: int) -> Iterator[Piece]:

@@ -65,6 +65,20 @@ def _with_plain_schema(data: bytes) -> bytes:
     return data[:at] + base64.b64encode(schema) + data[at + length :]
 
 
+def _open(file: pa.NativeFile, footer: pq.FileMetaData | None) -> pq.ParquetReader:
+    """`ParquetFile` takes columns by names, in which a dot may or may not lead into a struct."""
+    reader = pq.ParquetReader()
+    reader.open(
+        file,
+        metadata=footer,
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,  # That would take threads, and the whole row group.
+        page_checksum_verification=True,
+        arrow_extensions_enabled=False,
+    )
+    return reader
+
+
 def _leaves_in(kind: pa.DataType) -> int:
     """Parquet stores a column for each field that has no fields itself."""
     return sum(_leaves_in(kind.field(n).type) for n in range(kind.num_fields)) or 1
@@ -105,8 +119,9 @@ class ParquetTable(Table):
         super().__init__(file)
         data = _read_footer(file)
         whole = _MAGIC + data + len(data).to_bytes(4, "little") + _MAGIC
-        self._footer = footer = pq.read_metadata(pa.BufferReader(whole))
-        self.schema = pq.ParquetFile(pa.BufferReader(b""), metadata=footer).schema_arrow
+        parsed = _open(pa.BufferReader(whole), None)
+        self._footer = footer = parsed.metadata
+        self.schema = parsed.schema_arrow
         # To ask pyarrow about a damaged chunk would abort the process.
         groups = read_struct(data, {4: {1: {3: {2: {}}}}})[0][4]
         self._facts = [[ChunkFacts.of(chunk[3]) for chunk in group[1]] for group in groups]
@@ -214,15 +229,10 @@ class ParquetTable(Table):
             yield pa.RecordBatch.from_arrays([pa.nulls(rows)], ["-"]).select([])
             return
         checked = _CheckedChunks({chunk: reads[leaf] for leaf, chunk in chunks.items()})
-        file = pq.ParquetFile(
-            ReadStream(checked.read_at, self.file.size),
-            metadata=self._footer,
-            buffer_size=_BUFFER_BYTES,
-            pre_buffer=False,  # That would take threads, and the whole row group.
-            page_checksum_verification=True,
+        reader = _open(
+            pa.PythonFile(ReadStream(checked.read_at, self.file.size), "r"), self._footer
         )
-        # `ParquetFile` itself takes names, in which a dot may or may not lead into a struct.
-        yield from file.reader.iter_batches(
+        yield from reader.iter_batches(
             checked.rows_at_once(rows), [group], list(chunks), use_threads=False
         )
 

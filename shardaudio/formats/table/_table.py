@@ -18,13 +18,14 @@ import pyarrow as pa
 
 from ..._limits import MEMBER_BYTES
 from ...errors import ShardAudioError, ShardError
+from ...storage._local import local_file_of
 from ...storage._ranges import Window
 from ...storage._stream import BUFFER_BYTES, PositionedStream, positioned
 from .._archive import NO_MEMORY, MemberError
 
 SMALL_GROUP_BYTES = 4 << 20
 """A row group up to this size is read in one piece."""
-_STEP_BYTES = 2 << 20
+_STEP_BYTES, _LENGTH_BYTES = 2 << 20, 4
 
 Cells = Callable[[int], Any]
 """A column's value in a row."""
@@ -71,21 +72,31 @@ class TableFile:
     """The shard's bytes. They can be read in any order, and storage is told what comes next."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self.stream = stream
+        self.move_to(stream)
         self.size = stream.seek(0, io.SEEK_END)
         self.read_ahead(0, 0)
 
+    def move_to(self, stream: IO[bytes]) -> None:
+        self._stream, self._raw, self._local = stream, positioned(stream), local_file_of(stream)
+
     def read_at(self, offset: int, count: int) -> bytes:
+        """The stream's buffer would split a large read in two, so that passes it by."""
         if not 0 <= offset <= offset + count <= self.size:
             raise damaged("it refers to bytes outside the file")
-        if count >= BUFFER_BYTES and isinstance(raw := positioned(self.stream), Window):
-            return raw.read_at(offset, count)  # The buffer would make two requests of it.
-        self.stream.seek(offset)
-        return self.stream.read(count)
+        if self._local is not None:
+            data = self._local.peek_at(offset, count)
+            if count != _LENGTH_BYTES or len(data) < count:  # A length is followed by its value.
+                self._local.require_same(offset, data)
+            if len(data) == count:
+                return data
+        elif count >= BUFFER_BYTES and isinstance(self._raw, Window):
+            return self._raw.read_at(offset, count)
+        self._stream.seek(offset)
+        return self._stream.read(count)
 
     def read_ahead(self, start: int, stop: int | None) -> None:
-        if raw := positioned(self.stream):
-            raw.read_ahead(start, stop)
+        if self._raw is not None:
+            self._raw.read_ahead(start, stop)
 
 
 class ReadStream(PositionedStream):

@@ -40,13 +40,22 @@ def read_struct(
     fields: dict[int, Any] = {}
     number = 0
     for _ in range(_MOST_FIELDS):
-        step, kind = divmod(data[at], 16)
+        byte = data[at]
         at += 1
-        if not kind:
+        if not (kind := byte & 15):
             return fields, at
-        number, at = (number + step, at) if step else _read_integer(data, at)
+        if byte > 15:
+            number += byte >> 4
+        else:
+            number, at = _read_integer(data, at)
         if kind in _INTEGERS:
-            fields[number], at = _read_integer(data, at)
+            if (zigzag := data[at]) < 0x80:  # Most are, and a call would double the time.
+                at += 1
+            else:
+                zigzag, at = read_varint(data, at)
+            fields[number] = (zigzag >> 1) ^ -(zigzag & 1)
+        elif kind == _BINARY and data[at] < 0x80:
+            at += 1 + data[at]
         elif kind in (_TRUE, _FALSE):
             fields[number] = kind == _TRUE
         else:
