@@ -151,6 +151,7 @@ def test_any_changed_byte_gives_samples_or_our_errors(make, tmp_path):
         lambda big: parquet_bytes([{"audio": big}], compression="zstd"),
         lambda big: parquet_bytes([{"audio": b"a", "text": big.decode()}], compression="zstd"),
         lambda big: parquet_bytes(pa.table({"a": pa.nulls(len(big), pa.int8())}), len(big)),
+        lambda big: parquet_bytes(pa.table({"a": pa.nulls(1, pa.binary(len(big)))})),
         lambda big: arrow_bytes([{"audio": big}], compression="zstd"),
         lambda big: arrow_bytes(pa.table({"a": pa.nulls(len(big))})),
     ],

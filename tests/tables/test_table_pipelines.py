@@ -5,7 +5,9 @@ import itertools
 import json
 import os
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,6 +36,7 @@ from shardaudio.formats.table._rows import rows_of_lane
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*different numbers of steps")
 
+STORED = Path(__file__).parents[1] / "stored"
 ROWS = rows_of(24)
 KEYS = [row["id"] for row in ROWS]
 NOISE = noise_rows(96, 250_000)
@@ -100,6 +103,18 @@ def test_lanes_that_share_a_file_resume_on_other_numbers_of_ranks(form, counts, 
             keys += keys_of(itertools.islice(resumed(loader, states) if states else loader, steps))
         states = [saved(loader) for loader in loaders]
     assert sorted(keys) == KEYS
+
+
+def test_a_stored_index_and_a_stored_state_still_hold(tmp_path):
+    for name in ("rows.parquet", "rows.parquet.saidx"):
+        shutil.copy(STORED / name, tmp_path)
+    url = str(tmp_path / "rows.parquet")
+    shards = sa.Shards(url, index_dir=tmp_path / "indexes")
+    assert contents(shards[n] for n in range(11, -1, -1)) == samples_for(noise_rows(12, 20))[::-1]
+    assert not (tmp_path / "indexes").exists()
+    state = json.loads((STORED / "parquet-state-v2.json").read_text())  # rank 1, after two rows
+    loader = sa.WebLoader(lanes(url, 2)[1], batch_size=None)
+    assert keys_of(resumed(loader, state)) == KEYS[7:12]
 
 
 def test_a_state_holds_only_for_the_same_columns(urls):

@@ -25,7 +25,7 @@ from .._text import to_json
 
 if TYPE_CHECKING:
     from ._rows import TableRow, TableRows
-    from ._table import Table
+    from ._table import StoredTable
 
 _COLUMN_BITS = 20
 
@@ -63,7 +63,7 @@ class _TableArchive(Archive):
 
     @staticmethod
     @abstractmethod
-    def _table_class() -> type[Table]: ...
+    def _table_class() -> type[StoredTable]: ...
 
     def _rows_for(self, choice: ColumnChoice) -> TableRows:
         if choice not in self._rows:
@@ -177,7 +177,7 @@ class ParquetArchive(_TableArchive):
         return bool(re.match(rb"PAR1([^ -~\t\r\n]|\Z)|PARE..\x00\x00", head, re.DOTALL))
 
     @staticmethod
-    def _table_class() -> type[Table]:
+    def _table_class() -> type[StoredTable]:
         from ._parquet import ParquetTable
 
         return ParquetTable
@@ -189,7 +189,7 @@ class ArrowArchive(_TableArchive):
         return bool(re.match(rb"ARROW1(\x00|\Z)|\xff{4}(...\x00|.{0,3}\Z)", head, re.DOTALL))
 
     @staticmethod
-    def _table_class() -> type[Table]:
+    def _table_class() -> type[StoredTable]:
         from ._arrow import ArrowTable
 
         return ArrowTable

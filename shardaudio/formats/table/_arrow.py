@@ -1,4 +1,4 @@
-"""Reads Arrow's stream form, which `save_to_disk` writes, and its file form, which wraps a stream.
+"""Reads Arrow's stream form, which `save_to_disk` writes, and its file form, which adds a footer.
 
 A stream is a series of *messages*: the schema, then dictionaries and record batches. Each has a
 header in FlatBuffers and a body. pyarrow would read a body whole, so it gets one that is still
@@ -25,7 +25,7 @@ from ._table import (
     Projection,
     Read,
     RowBlock,
-    Table,
+    StoredTable,
     TableFile,
     cells_of,
     damaged,
@@ -64,11 +64,12 @@ class _FlatTable(NamedTuple):
         at = self.find(field) or -1
         return _FlatTable(self.data, at + self._read("I", at))
 
-    def pairs(self, field: int) -> list[tuple[int, int]]:
+    def structs(self, field: int, form: str = "<qq") -> list[tuple[int, ...]]:
+        if self.find(field) is None:
+            return []
         at = self.child(field).at
-        return list(
-            struct.iter_unpack("<qq", self.data[at + 4 : at + 4 + 16 * self._read("I", at)])
-        )
+        size = struct.calcsize(form) * self._read("I", at)
+        return list(struct.iter_unpack(form, self.data[at + 4 : at + 4 + size]))
 
 
 class _Message(NamedTuple):
@@ -95,26 +96,45 @@ class _Message(NamedTuple):
         return self.batch.find(3) is not None
 
 
-class ArrowTable(Table):
+class ArrowTable(StoredTable):
     def __init__(self, file: TableFile) -> None:
         super().__init__(file)
-        head = file.read_at(0, min(128, file.size))
-        self._is_file = head.startswith(_MAGIC)
-        start = head.find(_CONTINUES) if self._is_file else 0
-        schema = self._message_at(start if start >= 0 else len(head))
-        if schema is None or schema.kind != _SCHEMA:
+        self._listed: list[int] | None = None
+        """In the file form: where the messages start that are still to come, the next one last."""
+        self._next: int | None = 0
+        if file.read_at(0, min(len(_MAGIC), file.size)) == _MAGIC:
+            header = self._read_footer()
+        elif (schema := self._message_at(0)) and schema.kind == _SCHEMA:
+            header, self._next = schema.header, schema.stop
+        else:
             raise damaged("it does not start with a schema")
-        self._next: int | None = schema.stop
-        self._schema = without_extension_types(schema.header)
+        self._schema = without_extension_types(header)
         self.schema = pa.ipc.open_stream(self._schema).schema
         self._dictionaries: list[_Message] = []
         self._batches: list[tuple[_Message, list[_Message]]] = []
 
     def _cut(self) -> TruncatedShardError:
         return TruncatedShardError(
-            f"it is truncated: it ends at byte {self.file.size:,}, after {self.starts[-1]:,} whole "
-            "rows, without the mark that closes an Arrow file. Copy it again."
+            f"it is truncated: it ends at byte {self.file.size:,}, without the mark that closes an "
+            "Arrow file. Copy it again."
         )
+
+    def _read_footer(self) -> bytes:
+        """Returns its schema as a message. Polars writes none at the start of the file."""
+        size = self.file.size
+        tail = self.file.read_at(size - 10, 10) if size >= 18 else b""
+        if not tail.endswith(_MAGIC):
+            raise self._cut()
+        length = int.from_bytes(tail[:4], "little")
+        data = self.file.read_at(size - 10 - length, min(length, HEADER_BYTES.value))
+        HEADER_BYTES.check(length, "its footer has {} bytes", ShardError)
+        footer = _FlatTable(data, int.from_bytes(data[:4], "little"))
+        blocks = footer.structs(2, "<q16x") + footer.structs(3, "<q16x")
+        self._listed = [start for (start,) in reversed(blocks)]
+        # A root, a list of three fields, and the table: where the schema is, the version, the kind.
+        fields = 16, 10, 12, 8, 10, 4, 12, 12 + footer.child(1).at, footer.number(0, "H"), _SCHEMA
+        message = struct.pack("<I5H2xiIHB5x", *fields) + data + bytes(-length % 8)
+        return _CONTINUES + len(message).to_bytes(4, "little") + message
 
     def _message_at(self, start: int) -> _Message | None:
         """None for the mark at the end."""
@@ -136,17 +156,21 @@ class ArrowTable(Table):
         return message
 
     def find_more(self) -> bool:
-        while self._next is not None:
-            if (message := self._message_at(self._next)) is None:
-                self._check_end(self._next + 8)
+        while self._next is not None and self._listed != []:
+            start = self._listed[-1] if self._listed else self._next
+            if (message := self._message_at(start)) is None:
+                if self._listed or start + 8 < self.file.size:
+                    raise damaged("more follows the mark of its end; were two files joined?")
                 break
             if message.kind not in (_DICTIONARY, _BATCH):
                 raise damaged(f"the message at byte {message.start:,} holds no rows")
-            values = sum(max(length, 0) for length, _ in message.batch.pairs(1))
+            values = sum(max(length, 0) for length, _ in message.batch.structs(1))
             rows = message.batch.number(0, "Q")
-            values = rows if message.is_compressed else max(rows, values)
-            check_ratio("a record batch", values, message.stop - message.start, ShardError)
+            size = 8 * max(rows, values)  # Even a null, which is stored in no bytes, takes memory.
+            check_ratio("a record batch", size, message.stop - message.start, ShardError)
             self._next = message.stop
+            if self._listed:
+                self._listed.pop()
             if message.kind == _BATCH:
                 self._batches.append((message, self._dictionaries))
                 self.starts.append(self.starts[-1] + rows)
@@ -157,16 +181,10 @@ class ArrowTable(Table):
         self._next = None
         return False
 
-    def _check_end(self, end: int) -> None:
-        if not self._is_file and end < self.file.size:
-            raise damaged("more follows the mark of its end; were two files joined?")
-        if self._is_file and self.file.read_at(self.file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC:
-            raise self._cut()
-
     def _whole(self, message: _Message) -> bytes:
         data = self.file.read_at(message.start, message.stop - message.start)
         if message.is_compressed:  # Each buffer starts with the size that it unpacks to.
-            places = [len(message.header) + at for at, size in message.batch.pairs(2) if size]
+            places = [len(message.header) + at for at, size in message.batch.structs(2) if size]
             size = sum(max(struct.unpack_from("<q", data, at)[0], 0) for at in places)
             check_unpacked(size, message.body_size, MemberError)
         return data

@@ -21,7 +21,7 @@ from .._archive import MemberError
 from .._keys import ColumnChoice
 from .._text import parse_json
 from ._cursor import RowCursor, has_row
-from ._table import Projection, Table, field_type, is_binary, is_list
+from ._table import Projection, StoredTable, field_type, is_binary, is_list
 
 _IDS = ("id", "__key__")
 _PATHS = ("path", "audio_filepath", "audio_path", "file_path", "file_name", "filename", "file")
@@ -77,7 +77,7 @@ def _text_of(value: object) -> str:
 class ColumnRoles:
     """They are decided from the schema and the file's first rows, so all lanes agree."""
 
-    def __init__(self, table: Table, choice: ColumnChoice) -> None:
+    def __init__(self, table: StoredTable, choice: ColumnChoice) -> None:
         schema, names = table.schema, table.schema.names
         _check_names(names, choice)
         self._types = types = dict(zip(names, schema.types, strict=True))
@@ -113,7 +113,7 @@ class ColumnRoles:
         self._lists = {name for name in self.audio if is_list(types[name])} - self._floats
         self._binaries = {name for name in self.audio if is_binary(types[name])}
 
-    def _is_audio(self, table: Table, name: str) -> bool:
+    def _is_audio(self, table: StoredTable, name: str) -> bool:
         kind = self._types[name]
         kind = kind.value_type if is_list(kind) else kind
         if _is_floats(field_type(kind, "array")):
@@ -218,7 +218,7 @@ def _check_names(names: list[str], choice: ColumnChoice) -> None:
             )
 
 
-def _first_values_are_audio(table: Table, name: str) -> list[bool]:
+def _first_values_are_audio(table: StoredTable, name: str) -> list[bool]:
     """Images and clips are stored alike, so only their bytes or their paths tell them apart."""
     cursor, votes = RowCursor(table, Projection([], [name], []), 0), list[bool]()
     with contextlib.suppress(ShardError):  # The reader will meet it too.

@@ -6,8 +6,9 @@ import bisect
 from collections.abc import Iterator
 from typing import Any
 
+from ..._limits import DECOMPRESSED_BYTES
 from .._archive import MemberError
-from ._table import Projection, RowBlock, Table, as_damage, as_end_of_shard, damaged
+from ._table import Projection, RowBlock, StoredTable, as_damage, as_end_of_shard, damaged
 
 _ROWS_AT_ONCE = 256
 
@@ -18,7 +19,7 @@ class GroupError(MemberError):
     stop = 0
 
 
-def has_row(table: Table, row: int) -> bool:
+def has_row(table: StoredTable, row: int) -> bool:
     if row >= table.starts[-1]:
         with as_end_of_shard():
             while row >= table.starts[-1] and table.find_more():
@@ -29,7 +30,7 @@ def has_row(table: Table, row: int) -> bool:
 class RowCursor:
     """`stop` is the row before which the caller means to end, or 0 for random access."""
 
-    def __init__(self, table: Table, columns: Projection, stop: int) -> None:
+    def __init__(self, table: StoredTable, columns: Projection, stop: int) -> None:
         self._table, self._columns, self._stop = table, columns, stop
         self._blocks: Iterator[RowBlock] = iter(())
         self._block: RowBlock | None = None
@@ -40,7 +41,10 @@ class RowCursor:
         """All but the blobs and the paths."""
         if row not in self._converted:
             block = self._block_of(row)
-            some = block.values.slice(row - block.rows.start, _ROWS_AT_ONCE if self._stop else 1)
+            # Any row may repeat the largest value of a dictionary.
+            fitting = DECOMPRESSED_BYTES.value // (block.values.get_total_buffer_size() + 1)
+            count = max(min(fitting, _ROWS_AT_ONCE), 1) if self._stop else 1
+            some = block.values.slice(row - block.rows.start, count)
             try:
                 rows = some.to_pylist() if some.num_columns else [{} for _ in range(len(some))]
             except Exception:  # One row's bad text or date need not cost the others.

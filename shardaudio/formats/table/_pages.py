@@ -27,7 +27,7 @@ _ENCODINGS = {_PLAIN, _RLE, _BIT_PACKED, *_FROM_DICTIONARY}
 _SKIP_BITS, _SPARE_BYTES = 20, 66 << 10
 
 
-class Page(NamedTuple):
+class ChunkPage(NamedTuple):
     kind: int
     start: int
     """Where its header ends."""
@@ -65,8 +65,8 @@ class Chunk:
         self.stop = self.start + self.size
         if not 0 < self.start <= self.stop <= file_size:
             raise damaged("its footer puts a column outside the file")
-        self.dictionary: Page | None = None
-        self.pages: list[Page] = []
+        self.dictionary: ChunkPage | None = None
+        self.pages: list[ChunkPage] = []
         self.ends: list[int] = []
         """For each data page, the number of values up to its end."""
         self.known = self.start
@@ -85,7 +85,7 @@ class Chunk:
         self.known = page.start + page.stored_size
 
 
-def _read_header(read: Read, at: int, stop: int) -> Page:
+def _read_header(read: Read, at: int, stop: int) -> ChunkPage:
     count = 256
     while True:  # Some writers put a page's least and greatest value into its header.
         try:
@@ -100,7 +100,7 @@ def _read_header(read: Read, at: int, stop: int) -> Page:
     details = fields.get(_DETAILS[kind], {}) if kind in _DETAILS else {1: 0}
     if min(kind, size, stored_size, details.get(1, -1)) < 0 or at + length + stored_size > stop:
         raise damaged("a page header makes no sense")
-    return Page(kind, at + length, stored_size, size, fields.get(4), details)
+    return ChunkPage(kind, at + length, stored_size, size, fields.get(4), details)
 
 
 def _read_runs(data: bytes, bits: int, count: int) -> NDArray[np.int64]:
@@ -125,7 +125,7 @@ def _read_runs(data: bytes, bits: int, count: int) -> NDArray[np.int64]:
 class _OpenPage:
     """A page whose checksum has held. Of its values, only those asked for are read."""
 
-    def __init__(self, page: Page, codec: str, read: Read) -> None:
+    def __init__(self, page: ChunkPage, codec: str, read: Read) -> None:
         self._page, self._codec = page, codec
         stored = within(read, page.start, page.stored_size)
         if page.crc is not None:
@@ -184,7 +184,7 @@ class _OpenPage:
         return (self._page.start + self._levels_size + origin[0]) << _SKIP_BITS | origin[1]
 
 
-def _checked(stored: Read, page: Page) -> Iterator[bytes]:
+def _checked(stored: Read, page: ChunkPage) -> Iterator[bytes]:
     crc = 0
     for offset in range(0, page.stored_size, PIECE_BYTES):
         yield (data := stored(offset, min(PIECE_BYTES, page.stored_size - offset)))
@@ -247,7 +247,7 @@ class ByteColumn:
             self._page = MemberError(*error.args)
         self._rows = rows
 
-    def _open(self, page: Page) -> _OpenPage:
+    def _open(self, page: ChunkPage) -> _OpenPage:
         opened = _OpenPage(page, self._chunk.codec, self._read)
         self._numbers, uses_dictionary = opened.numbers(self._deepest_level)
         if not uses_dictionary:

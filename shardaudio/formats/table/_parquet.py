@@ -21,7 +21,7 @@ from ._table import (
     Read,
     ReadStream,
     RowBlock,
-    Table,
+    StoredTable,
     TableFile,
     cells_of,
     damaged,
@@ -84,6 +84,14 @@ def _leaves_in(kind: pa.DataType) -> int:
     return sum(_leaves_in(kind.field(n).type) for n in range(kind.num_fields)) or 1
 
 
+def _least_bytes(kind: pa.DataType) -> int:
+    """What pyarrow allocates for a value of this type, even for a null."""
+    if isinstance(kind, pa.FixedSizeBinaryType):
+        return int(kind.byte_width)
+    inner = sum(_least_bytes(kind.field(n).type) for n in range(kind.num_fields)) or 8
+    return int(inner * getattr(kind, "list_size", 1))
+
+
 class _CheckedChunks:
     """Serves pyarrow the chunks of a row group, each page only after a look at its header."""
 
@@ -106,15 +114,17 @@ class _CheckedChunks:
             chunk.find_page(read)
         return read(offset, count)
 
-    def rows_at_once(self, rows: int) -> int:
+    def rows_at_once(self, rows: int, least_bytes: int) -> int:
         """Any row may repeat the largest value of a dictionary."""
         size = sum(chunk.unpacked_size for chunk in self._chunks)
         largest = sum(chunk.dictionary.size for chunk in self._chunks if chunk.dictionary)
         by_size = _BLOCK_BYTES * rows // (size + 1)
-        return max(min(_BLOCK_ROWS, by_size, DECOMPRESSED_BYTES.value // (largest + 1)), 1)
+        return max(
+            min(_BLOCK_ROWS, by_size, DECOMPRESSED_BYTES.value // (largest + least_bytes)), 1
+        )
 
 
-class ParquetTable(Table):
+class ParquetTable(StoredTable):
     def __init__(self, file: TableFile) -> None:
         super().__init__(file)
         data = _read_footer(file)
@@ -129,6 +139,8 @@ class ParquetTable(Table):
         if min(counts, default=0) < 0 or sum(counts) != footer.num_rows:
             raise damaged("its footer's counts of rows disagree")
         check_ratio("its list of rows", 8 * footer.num_rows, file.size, ShardError)
+        self._least_bytes = _least_bytes(pa.struct(self.schema))
+        check_ratio("one row", self._least_bytes, file.size, ShardError)
         self.starts += itertools.accumulate(counts)
         ends = [0, *itertools.accumulate(_leaves_in(field.type) for field in self.schema)]
         self._leaves = dict(zip(self.schema.names, map(range, ends, ends[1:]), strict=True))
@@ -233,7 +245,7 @@ class ParquetTable(Table):
             pa.PythonFile(ReadStream(checked.read_at, self.file.size), "r"), self._footer
         )
         yield from reader.iter_batches(
-            checked.rows_at_once(rows), [group], list(chunks), use_threads=False
+            checked.rows_at_once(rows, self._least_bytes), [group], list(chunks), use_threads=False
         )
 
 

@@ -18,7 +18,7 @@ from .._keys import ColumnChoice
 from .._samples import Division, missing_sample_error
 from ._columns import ColumnRoles
 from ._cursor import GroupError, RowCursor, has_row
-from ._table import Projection, Table, as_end_of_shard
+from ._table import Projection, StoredTable, as_end_of_shard
 
 _FINGERPRINT_BYTES = 4096
 
@@ -58,7 +58,7 @@ def rows_of_lane(starts: Sequence[int], divisions: Sequence[Division]) -> range:
 
 
 class TableRows:
-    def __init__(self, table: Table, choice: ColumnChoice, shard: str) -> None:
+    def __init__(self, table: StoredTable, choice: ColumnChoice, shard: str) -> None:
         self._table, self._shard = table, shard
         with as_end_of_shard():
             self._roles = ColumnRoles(table, choice)

@@ -168,7 +168,7 @@ class RowBlock(NamedTuple):
     """For the blobs and the paths."""
 
 
-class Table(ABC):
+class StoredTable(ABC):
     schema: pa.Schema
     shortcut = 0
     """Set by whoever reads a row: a number that leads straight to its largest blob, or 0."""
