@@ -92,7 +92,8 @@ def load(
             "frame_offset must be at least 0, and num_frames at least 0 or -1 for all, "
             f"not {frame_offset} and {num_frames}"
         )
-    rendering = Rendering(sample_rate, mono) if mono or sample_rate is not None else _AS_STORED
+    is_as_stored = mono is False and sample_rate is None
+    rendering = _AS_STORED if is_as_stored else Rendering(sample_rate, mono)
     name = None if isinstance(source, bytes) else name_of(source)
     try:
         if count < 0 and not start and (data := read_at_once(source)):

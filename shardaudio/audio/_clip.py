@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from .._limits import CHANNELS, DECODED_SAMPLES, SAMPLE_RATE
 from .._wording import spell
@@ -86,6 +87,27 @@ def no_sound(format: str) -> NoSoundError:
         f"the {format} data has no audio track. Leave it out"
         + spell(", or skip it with a handler.", ".")
     )
+
+
+@functools.cache
+def free_a_large_block() -> None:
+    """Until glibc has seen a large block freed, it returns each clip's memory to the system.
+
+    The next clip then pays a page fault for every 4 kB, which makes resampling 1.5 times as slow.
+    So the first decode frees one such block. Its pages are never touched.
+    """
+    np.empty(8 << 20, np.uint8)
+
+
+def allocate(channels: int, frames: int, dtype: DTypeLike = np.float32) -> Samples:
+    free_a_large_block()
+    try:
+        return np.empty((channels, frames), dtype)
+    except MemoryError:
+        raise AudioError(
+            f"its {channels * frames:,} samples do not fit in the memory that is left. Decode a "
+            "part of it, with crop_seconds or num_frames."
+        ) from None
 
 
 def check_finite(samples: Samples) -> None:

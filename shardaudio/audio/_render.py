@@ -12,9 +12,10 @@ import numpy as np
 from .._arguments import check_count, check_seconds
 from .._limits import UPSAMPLING
 from ..errors import AudioError
-from ._clip import AudioMetaData, Clip, Samples, check_decoded
+from ._clip import AudioMetaData, Clip, Samples, allocate, check_decoded, free_a_large_block
 from ._flac import read_together
 from ._resample import resample_into
+from ._transforms import Edit, ReadJob
 
 _LONGEST_TAIL_SECONDS = 5
 _SAMPLES_IN_A_TURN = 1 << 20
@@ -31,27 +32,6 @@ class FrameWindow:
 
 Part = tuple[Clip, FrameWindow, Samples]
 """A window of a clip, and the array that it goes into."""
-
-
-@functools.cache
-def _free_a_large_block() -> None:
-    """Until glibc has seen a large block freed, it returns each clip's memory to the system.
-
-    The next clip then pays a page fault for every 4 kB, which makes resampling 1.5 times as slow.
-    So the first decode frees one such block. Its pages are never touched.
-    """
-    np.empty(8 << 20, np.uint8)
-
-
-def _allocate(channels: int, frames: int) -> Samples:
-    _free_a_large_block()
-    try:
-        return np.empty((channels, frames), np.float32)
-    except MemoryError:
-        raise AudioError(
-            f"its {channels * frames:,} samples do not fit in the memory that is left. Decode a "
-            "part of it, with crop_seconds or num_frames."
-        ) from None
 
 
 def _check_reach(stems: Sequence[AudioMetaData], crop_seconds: float) -> None:
@@ -77,6 +57,11 @@ class Rendering:
 
     def __post_init__(self) -> None:
         check_count("sample_rate", self.sample_rate)
+        if not isinstance(self.mono, bool | np.bool_):
+            raise ValueError(
+                f"mono must be True or False, not {self.mono!r}. It averages all channels. To "
+                "pick one in a pipeline, use .channels([number])."
+            )
         check_seconds("crop_seconds", self.crop_seconds)
 
     def rate(self, meta: AudioMetaData) -> int:
@@ -140,38 +125,42 @@ class Rendering:
         return int(draw * (last + 1)) * meta.sample_rate // per_second
 
     def render(self, clip: Clip, window: FrameWindow) -> Samples:
-        out = _allocate(self.channels(clip.meta), window.length)
+        out = allocate(self.channels(clip.meta), window.length)
         self.render_into(clip, window, out)
         return out
 
     def render_all(self, parts: Sequence[Part]) -> dict[int, Exception]:
         """`render_into` for each, but FLAC clips share vector lanes. Returns errors, by index."""
-        _free_a_large_block()
+        free_a_large_block()
         errors = {}
         for indices in self._turns(parts):
             try:
-                stored = [self._as_stored(*parts[index]) for index in indices]
+                jobs = [self._job(*parts[index]) for index in indices]
             except AudioError as error:  # Memory has run out.
                 errors.update(dict.fromkeys(indices, error))
                 continue
-            reads = [
-                (parts[index][0], parts[index][1].start, samples)
-                for index, samples in zip(indices, stored, strict=True)
-            ]
-            unread = set(read_together(reads))
-            for number, (clip, start, samples) in enumerate(reads):
+            unread = set(read_together([job[:3] for job in jobs]))
+            for number, job in enumerate(jobs):
                 try:
                     if number in unread:
-                        clip.read_into(start, samples)
-                    self._convert(clip, samples, parts[indices[number]][2])
+                        job.read(job.start, job.samples)
+                    job.convert()
                 except Exception as error:
                     errors[indices[number]] = error
         return errors
 
     def render_into(self, clip: Clip, window: FrameWindow, out: Samples) -> None:
+        job = self._job(clip, window, out)
+        job.read(job.start, job.samples)
+        job.convert()
+
+    def _job(self, clip: Clip, window: FrameWindow, out: Samples) -> ReadJob:
+        if isinstance(clip, Edit):
+            rate = self.rate(clip.meta)
+            return clip.job(clip.source.read_into, window.start, window.count, rate, out)
         samples = self._as_stored(clip, window, out)
-        clip.read_into(window.start, samples)
-        self._convert(clip, samples, out)
+        convert = functools.partial(self._convert, clip, samples, out)
+        return ReadJob(clip, window.start, samples, clip.read_into, convert)
 
     def _turns(self, parts: Sequence[Part]) -> Iterator[list[int]]:
         """Groups of parts whose samples stay in the processor's cache until they are converted."""
@@ -179,7 +168,9 @@ class Rendering:
         turn: list[int] = []
         size = 0
         for index, (clip, window, out) in enumerate(parts):
-            if self._is_direct(clip.meta, out):
+            if isinstance(clip, Edit):
+                clip = clip.source
+            elif self._is_direct(clip.meta, out):
                 direct.append(index)
                 continue
             samples = window.count * clip.meta.num_channels
@@ -197,7 +188,7 @@ class Rendering:
         """Where to decode the window: into `out` itself, unless it needs converting."""
         if self._is_direct(clip.meta, out):
             return out
-        return _allocate(clip.meta.num_channels, window.count)
+        return allocate(clip.meta.num_channels, window.count)
 
     def _convert(self, clip: Clip, samples: Samples, out: Samples) -> None:
         if samples is not out:

@@ -9,17 +9,40 @@ To apply one to every audio member of a sample, see decoding/_transforming.py.
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._clip import Clip, Samples, check_decoded
+from ._clip import Clip, Samples, allocate, check_decoded
+from ._resample import resample_into
+
+_FILTER_FRAMES = 256  # The resampler looks less far to each side, in frames of the lower rate.
+_MOST_PHASES = 1 << 14
 
 ReadInto: TypeAlias = Callable[[int, Samples], None]
 """Fills an array of [channels, frames] with a clip's frames, from a start frame on."""
+Position: TypeAlias = int | Fraction
+ChannelMix: TypeAlias = tuple[tuple[int, ...], ...]
+"""For each channel, the source's channels whose average it is."""
+
+
+class ReadJob(NamedTuple):
+    """The two steps that fill an array. Kept apart, they let many clips be decoded together."""
+
+    clip: Clip
+    start: int
+    samples: Samples
+    """Takes the clip's frames from `start` on."""
+    read: ReadInto
+    """Does that for this clip alone."""
+    convert: Callable[[], None]
+    """Makes the result of `samples`."""
 
 
 class Transform(Clip):
@@ -51,38 +74,140 @@ class Transform(Clip):
         self.source.shrink()
 
 
-class Excerpt(Transform):
-    """`count` frames of the source, from the frame `start` on."""
+class Edit(Transform):
+    """A span of some of a clip's channels, at some speed.
 
-    def __init__(self, source: Clip, start: int, count: int) -> None:
-        super().__init__(source, num_frames=count)
-        self._start = start
+    An edit of an edit has the same source as that. So any chain of `Excerpt`, `SomeChannels` and
+    `Speed` is one read of just the frames that it needs, and one pass of the resampler.
+    """
+
+    def __init__(self, clip: Clip, **changes: Any) -> None:
+        super().__init__(clip, **changes)
+        self._origin: Position = 0  # The place of the first frame in the source,
+        self._step: Position = 1  # and the source's frames from each frame to the next.
+        self._audible = range(clip.meta.num_frames)  # The resampler hears silence beyond these.
+        self._mix = _unmixed(clip.meta.num_channels)
+        self._is_excerpt = False
+        if isinstance(clip, Edit):
+            self.source, self._is_excerpt = clip.source, clip._is_excerpt
+            self._origin, self._step = clip._origin, clip._step
+            self._audible, self._mix = clip._audible, clip._mix
 
     def fill(self, read_source: ReadInto, start: int, out: Samples) -> None:
-        # Always a seek, so that an excerpt costs its own length wherever it lies.
-        self.source.seek_into(self._start + start, out)
+        job = self.job(read_source, start, out.shape[1], self.meta.sample_rate, out)
+        job.read(job.start, job.samples)
+        job.convert()
+
+    def job(self, read: ReadInto, start: int, count: int, rate: int, out: Samples) -> ReadJob:
+        """Gives `count` frames from `start` on at this rate, averaged if `out` has one channel."""
+        source, step, length = self.source, self._step, out.shape[1]
+        if self._is_excerpt:  # It then costs its own length, wherever it lies.
+            read = source.seek_into
+        if rate != self.meta.sample_rate:
+            step *= Fraction(self.meta.sample_rate, rate)
+        origin, audible = self._locate(start, count)
+        mix = self._mix if len(out) == len(self._mix) else (sum(self._mix, ()),)
+        first, stop, lead = _frames_needed(origin, step, length, audible)
+        channels = source.meta.num_channels
+        is_whole = audible.start <= first and stop <= audible.stop
+        if step == 1 and not lead and is_whole and mix == _unmixed(channels):
+            return ReadJob(source, first, out, read, lambda: None)
+        check_decoded(channels * (stop - first))
+        samples = allocate(channels, stop - first, out.dtype)
+        begin = max(audible.start - first, 0)
+        end = max(audible.stop - first, begin)
+        samples[:, :begin] = samples[:, end:] = 0
+        convert = functools.partial(_convert, samples, mix, step, lead, out)
+        return ReadJob(source, first + begin, samples[:, begin:end], read, convert)
+
+    def _locate(self, start: int, count: int) -> tuple[Position, range]:
+        """The place of these frames in the source, and what is audible for an excerpt of them."""
+        origin = self._origin + start * self._step
+        if self._step != 1 or origin.denominator != 1:  # It is a slice of the resampled whole.
+            return origin, self._audible
+        return int(origin), range(int(origin), min(int(origin) + count, self._audible.stop))
 
     def read_integers(self, start: int, count: int) -> NDArray[Any] | None:
-        return self.source.read_integers(self._start + start, count)
+        origin, audible = self._locate(start, count)
+        is_stored = isinstance(origin, int) and self._step == 1 and len(audible) == count
+        if not is_stored or any(len(channels) > 1 for channels in self._mix):
+            return None
+        integers = self.source.read_integers(audible.start, count)
+        return None if integers is None else integers[[channel for (channel,) in self._mix]]
 
     def shrink(self) -> None:
-        """Other excerpts share the source, and each would have to decode all of it again."""
+        """Excerpts share their source, and each would have to decode all of it again."""
+        if not self._is_excerpt:
+            self.source.shrink()
 
 
-class SomeChannels(Transform):
-    """These channels of the source, in this order. With no `channels`, the average of all."""
+class Excerpt(Edit):
+    """`count` frames of the clip, from the frame `start` on."""
 
-    def __init__(self, source: Clip, channels: tuple[int, ...]) -> None:
-        super().__init__(source, num_channels=len(channels) or 1)
-        self._channels = list(channels)
+    def __init__(self, clip: Clip, start: int, count: int) -> None:
+        super().__init__(clip, num_frames=count)
+        self._origin, self._audible = self._locate(start, count)
+        self._is_excerpt = True
 
-    def fill(self, read_source: ReadInto, start: int, out: Samples) -> None:
-        channels, frames = self.source.meta.num_channels, out.shape[1]
-        check_decoded(channels * frames)
-        samples = np.empty((channels, frames), out.dtype)
-        read_source(start, samples)
-        out[:] = samples[self._channels] if self._channels else samples.mean(axis=0)
 
-    def read_integers(self, start: int, count: int) -> NDArray[Any] | None:
-        integers = self.source.read_integers(start, count) if self._channels else None
-        return None if integers is None else integers[self._channels]
+class SomeChannels(Edit):
+    """These channels of the clip, in this order. With no `channels`, the average of all."""
+
+    def __init__(self, clip: Clip, channels: tuple[int, ...]) -> None:
+        super().__init__(clip, num_channels=len(channels) or 1)
+        self._mix = tuple(self._mix[channel] for channel in channels) or (sum(self._mix, ()),)
+
+
+class Speed(Edit):
+    """The clip played `factor` times as fast, which changes its pitch too. The length rounds up."""
+
+    def __init__(self, clip: Clip, factor: Fraction) -> None:
+        super().__init__(clip, num_frames=math.ceil(clip.meta.num_frames / factor))
+        self._step *= factor
+
+
+@functools.cache
+def _unmixed(channels: int) -> ChannelMix:
+    return tuple((channel,) for channel in range(channels))
+
+
+def _frames_needed(
+    origin: Position, step: Position, length: int, audible: range
+) -> tuple[int, int, int]:
+    """What to resample for `length` frames that lie `step` apart, from `origin` on.
+
+    The resampler's output starts on its input's first frame, and `origin` may lie between two. At
+    a step of 1.1, for example, only every tenth output falls on a frame. So it starts at an earlier
+    one that does, or comes nearest.
+
+    Returns:
+        The source's first frame, the one after its last, and how many outputs precede `origin`.
+    """
+    if not length:
+        return audible.start, audible.start, 0
+    margin = 0 if step == 1 else math.ceil(_FILTER_FRAMES * max(step, 1))
+    first, lead = audible.start, 0
+    if origin != first:
+        leads = math.ceil(margin / step) + np.arange(min(step.denominator, _MOST_PHASES))
+        places = float(origin) - leads * float(step)
+        best = np.abs(places - places.round()).argmin()
+        first, lead = round(places[best]), int(leads[best])
+    least = first + math.floor((lead + length - 1) * step) + 1
+    return first, max(min(least + margin, audible.stop), least), lead
+
+
+def _convert(samples: Samples, mix: ChannelMix, step: Position, lead: int, out: Samples) -> None:
+    """Each distinct channel is resampled once. The first `lead` outputs are dropped."""
+    distinct = tuple(dict.fromkeys(mix))
+    if distinct != _unmixed(len(samples)):
+        rows = [samples[list(row)].mean(0) if row[1:] else samples[row[0]] for row in distinct]
+        samples = np.stack(rows)
+    if step != 1:
+        is_direct = not lead and distinct == mix and out.dtype == np.float32
+        resampled = out if is_direct else allocate(len(distinct), lead + out.shape[1])
+        resample_into(samples.astype(np.float32, copy=False), *step.as_integer_ratio(), resampled)
+        if is_direct:
+            return
+        samples = resampled
+    for channel, row in zip(out, mix, strict=True):
+        channel[:] = samples[distinct.index(row), lead:]

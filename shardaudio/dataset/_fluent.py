@@ -16,6 +16,8 @@ from ..batching._audio_batches import AudioBatches
 from ..decoding._decoder import xdecode
 from ..engine._stage import Stage
 from ..stages._batched import Batched, unbatched
+from ..stages._channels import Channels
+from ..stages._crops import Crops
 from ..stages._decode import Decode
 from ..stages._join import Join
 from ..stages._random_map import RandomMap
@@ -23,6 +25,8 @@ from ..stages._read import ReadShards
 from ..stages._rsample import RandomSample
 from ..stages._select_duration import SelectDuration
 from ..stages._shuffle import Shuffle
+from ..stages._speed import SpeedPerturbation
+from ..stages._windows import Windows
 from ._data_pipeline import DataPipeline
 
 Fluent = TypeVar("Fluent", bound="FluidInterface")
@@ -75,11 +79,15 @@ class FluidInterface(webdataset.FluidInterface):
 
     audio_batches = _method_of(AudioBatches)
     batched = _method_of(Batched)
+    channels = _method_of(Channels)
+    crops = _method_of(Crops)
     decode = _method_of(Decode)
     join = _method_of(Join)
     random_map = _method_of(RandomMap)
     rsample = _method_of(RandomSample)
     select_duration = _method_of(SelectDuration)
+    speed = _method_of(SpeedPerturbation)
+    windows = _method_of(Windows)
 
     # In webdataset, these take other arguments as methods than as functions.
 

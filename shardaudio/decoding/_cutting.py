@@ -17,6 +17,7 @@ from ..labels._excerpts import select
 from ..labels._match import Match, cut_columns_of
 from ..labels._names import parse_name
 from ..labels._options import Reading
+from ._offsets import OFFSET, SPEED, offset_at
 from ._transforming import SampleClips
 
 _SAME_SECONDS = 0.002
@@ -41,8 +42,7 @@ class Recording(SampleClips):
 
     @functools.cached_property
     def _meta(self) -> AudioMetaData:
-        metas = (clip.meta for clip in self.clips.values() if isinstance(clip, Clip))
-        return next(metas, AudioMetaData(1, 0, 0, 0, ""))
+        return next(iter(self.metas), AudioMetaData(1, 0, 0, 0, ""))
 
     def packed_cut(self, reading: Reading) -> Cut | None:
         """The span that `pack` has cut out. It keeps the recording's name, and the row as JSON."""
@@ -86,7 +86,7 @@ class Recording(SampleClips):
         return abs((duration or other or seconds) - seconds) <= ROUNDING_SECONDS
 
     def cut_members(self, cut: Cut, match: Match, is_only_cut: bool) -> dict[str, Any]:
-        """The audio members that the cut changes, by field."""
+        """The audio members that the cut changes, by field, and the offset of a span."""
         if cut.fault:
             raise LabelError(cut.fault)
         may_be_label = is_only_cut and not cut.is_sure and (match.is_by_id or cut.start is None)
@@ -95,13 +95,23 @@ class Recording(SampleClips):
                 "it states a segment, but the sample has no audio to cut. Make its audio a "
                 "(tensor, rate) pair before join(), or pass segments=False."
             )
+        if cut.start is not None and SPEED in self.members:
+            raise LabelError(
+                "it states a span, but speed() has changed the clip's times. Put join() before "
+                "speed(), or pass segments=False."
+            )
+        offsets = []
 
         def cut_clip(clip: Clip) -> Clip:
             part = select(cut, clip.meta, is_only_cut, match.names_source)
+            offsets.append(offset_at(self.members, part.frames.start, clip.meta))
             if part.is_all_of(clip.meta):
                 return clip
             if part.channels is not None:
                 clip = SomeChannels(clip, part.channels)
             return Excerpt(clip, part.frames.start, len(part.frames))
 
-        return self.transformed(cut_clip)
+        changed = self.transformed(cut_clip)
+        if cut.start is not None and offsets:
+            changed[OFFSET] = offsets[0]
+        return changed

@@ -14,6 +14,7 @@ from ._audio import Audio, decode_clip, torch_audio
 from ._by_extension import basichandlers, gzfilter, pre_handlers, refuse_pickle, trusting_handlers
 from ._errors import require_dict, undecodable
 from ._lazy import LazyAudio, as_sample, raw_members
+from ._offsets import OFFSET
 from ._stems import DECODING, Draw, Stems
 
 MemberHandler: TypeAlias = Callable[[str, bytes], Any]
@@ -105,9 +106,12 @@ class Decoder(autodecode.Decoder):
         """`sample` may be a part of the one that `stems` belong to."""
         token = DECODING.set(stems)
         try:
-            return self._decode_members(sample)
+            decoded = self._decode_members(sample)
         finally:
             DECODING.reset(token)
+        if stems.offset is not None and OFFSET in decoded:
+            decoded[OFFSET] = stems.offset
+        return decoded
 
     def _decode_members(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         members = raw_members(sample)

@@ -19,6 +19,7 @@ from ..audio._render import FrameWindow, Rendering
 from ._clips import clip_fields, holds_video, open_field
 from ._errors import DecodingError
 from ._lazy import LazyAudio, raw_members
+from ._offsets import offset_at
 
 Draw = Callable[[], float]
 """Gives the number in [0, 1) that places a sample's crop."""
@@ -27,7 +28,7 @@ Draw = Callable[[], float]
 class Stems:
     """Places the crops of one sample. Nothing is drawn or opened until a crop is asked for."""
 
-    __slots__ = ("_draw", "_drawn", "_metas", "_only", "_sample")
+    __slots__ = ("_draw", "_drawn", "_metas", "_only", "_sample", "offset")
 
     def __init__(
         self,
@@ -39,11 +40,15 @@ class Stems:
         self._sample, self._draw, self._only = sample, draw or random.random, only
         self._drawn: float | None = None
         self._metas: list[AudioMetaData] = []
+        self.offset: float | None = None
+        """Of the crops in their recording, once one is placed."""
 
     def crop(self, rendering: Rendering, meta: AudioMetaData) -> FrameWindow:
         if self._drawn is None:
             self._drawn, self._metas = self._draw(), self._read_headers()
-        return rendering.crop(meta, self._drawn, self._metas)
+        window = rendering.crop(meta, self._drawn, self._metas)
+        self.offset = offset_at(self._sample, window.start, meta)
+        return window
 
     def has_audio_besides_video(self) -> bool:
         members = self._members()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..audio._clip import Clip, check_decoded
+from ..audio._clip import AudioMetaData, Clip, check_decoded
 from ..errors import AudioError, ShardAudioError
 from ._clips import clip_fields, is_decoded, open_field
 from ._errors import undecodable
@@ -38,11 +38,18 @@ class SampleClips:
         """By field. A string says why that member does not open."""
         clips: dict[str, Clip | str] = {}
         for field in self.fields:
+            if self.members[field] is None:
+                continue
             try:
                 clips[field] = open_field(self.members, field)
             except ShardAudioError as error:
                 clips[field] = " ".join(error.args)
         return clips
+
+    @functools.cached_property
+    def metas(self) -> list[AudioMetaData]:
+        """Of the members that open."""
+        return [clip.meta for clip in self.clips.values() if isinstance(clip, Clip)]
 
     def transformed(self, transform: Callable[[Clip], Clip]) -> dict[str, Any]:
         """The members that change, by field. `transform` may return its clip to leave it as it is.

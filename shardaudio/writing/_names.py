@@ -9,7 +9,7 @@ from .._wording import spell
 from ..errors import SampleError
 from ..formats._keys import Naming
 
-ADDED_BY_READERS = ("__key__", "__url__", "__local_path__")
+ADDED_BY_READERS = ("__key__", "__url__", "__local_path__", "__offset__", "__speed__")
 SHARD_NUMBER = re.compile(r"%(0\d+)?d(?![a-z])")
 """Where a pattern for writing, such as "train-%06d.tar", has the shard's number."""
 _ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.[/\\]")
