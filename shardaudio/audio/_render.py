@@ -132,7 +132,7 @@ class Rendering:
     def render_all(self, parts: Sequence[Part]) -> dict[int, Exception]:
         """`render_into` for each, but FLAC clips share vector lanes. Returns errors, by index."""
         free_a_large_block()
-        errors = {}
+        errors: dict[int, Exception] = {}
         for indices in self._turns(parts):
             try:
                 jobs = [self._job(*parts[index]) for index in indices]

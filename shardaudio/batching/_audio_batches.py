@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.utils.data
 from webdataset import reraise_exception
 
 from .._arguments import check_count, check_seconds
-from ..audio._clip import Clip
 from ..audio._render import Rendering
 from ..decoding._clips import find_field, open_field, open_other_clips
 from ..decoding._errors import require_dict, undecodable, unsuitable
@@ -21,18 +20,20 @@ from ..engine._random import draw_for
 from ..engine._scope import Handler
 from ..engine._stage import Context, StatefulStage
 from ..errors import AudioError, SampleError, ShardAudioError
-from ..stages._batched import recall_batches
+from ..stages._batched import SEED, recall_batches
 from ._buckets import BucketState, ByDuration, InOrder
 from ._format import BatchFormat, FormatState, WorkerFormats, mismatch
+from ._padding import Padding, PadMode, lengths_name
 from ._prefetch import Prefetcher
-from ._rows import OUTPUTS, BatchRow, Collator, Errors
+from ._rows import BatchRow, Collator, Errors, Track
 
 
 class AudioBatches(StatefulStage[FormatState]):
-    """Decode clips straight into zero-padded batches. It takes encoded or decoded samples.
+    """Decode clips straight into padded batches. It takes encoded or decoded samples.
 
     A batch is a dict of `audio` (float32: [B, T] if `mono`, else [B, C, T]), `lengths`,
-    `sample_rate`, `__key__`, and a list for each other member, decoded.
+    `sample_rate`, and a list for `__key__`, `__url__` and each other member, decoded. Its
+    `__seed__` is for random draws on the batch that are to be the same after a resume.
 
     Args:
         batch_size: Rows in a batch. Alone, it keeps the order. With `max_seconds` it is a cap.
@@ -40,7 +41,12 @@ class AudioBatches(StatefulStage[FormatState]):
         sample_rate: Resample every clip to this rate.
         mono: Average the channels.
         crop_seconds: Take a random window of this length from a longer clip.
-        field: Which member is the clip, such as "flac;wav". By default, the only audio.
+        field: Which member is the clip, such as "flac;wav". By default, the only audio. Of a list
+            of stems, the first is `audio`, and each other is a padded tensor under its own name.
+        pad_seconds: Make every batch this wide. A longer clip is an error, unless it is cropped.
+        pad_mode: Pad a clip with "zeros", or "repeat" it.
+        pad_values: Members to make padded tensors of, each with its value for padding, as in
+            `{"labels": -100}`. Their lengths are then under "labels_lengths" and so on.
         buffer_size: How many clips are sorted at a time for `max_seconds`.
         drop_last: Drop a pass's last batch if it is not full.
         threads: Decode a batch's rows in so many threads.
@@ -55,7 +61,10 @@ class AudioBatches(StatefulStage[FormatState]):
         sample_rate: int | None = None,
         mono: bool = False,
         crop_seconds: float | None = None,
-        field: str | None = None,
+        field: str | Sequence[str] | None = None,
+        pad_seconds: float | None = None,
+        pad_mode: PadMode = "zeros",
+        pad_values: Mapping[str, float] | None = None,
         buffer_size: int = 1000,
         drop_last: bool = False,
         threads: int | None = None,
@@ -71,7 +80,12 @@ class AudioBatches(StatefulStage[FormatState]):
         self._changes_clips = self._rendering != Rendering()
         self._batch_size = batch_size
         self._max_seconds = max_seconds
-        self._field = field
+        self._padding = Padding(pad_seconds, pad_mode, pad_values or {})
+        if pad_seconds and max_seconds and pad_seconds > max_seconds:
+            raise ValueError(f"One row of {pad_seconds} s is more than max_seconds={max_seconds}.")
+        self._field, *self._stems = _fields_in(field)
+        padded = (*self._stems, *self._padding.values)
+        self._outputs = frozenset(["audio", "lengths", "sample_rate", *map(lengths_name, padded)])
         self._buffer_size = buffer_size
         self.drop_last = drop_last
         self._threads = threads or 1
@@ -87,7 +101,8 @@ class AudioBatches(StatefulStage[FormatState]):
             "sample_rate": rendering.sample_rate,
             "mono": rendering.mono,
             "crop_seconds": rendering.crop_seconds and float(rendering.crop_seconds),
-            "field": self._field,
+            "field": [self._field, *self._stems] if self._stems else self._field,
+            "pad_seconds": self._padding.seconds and float(self._padding.seconds),
             "drop_last": self.drop_last,
         }
         return f"audio_batches({', '.join(f'{k}={v}' for k, v in settings.items() if v)})"
@@ -139,7 +154,9 @@ class AudioBatches(StatefulStage[FormatState]):
                 yield result
 
     def _collator(self, leaves_worker: bool) -> contextlib.closing[Collator]:
-        return contextlib.closing(Collator(self._rendering, self._threads, leaves_worker))
+        return contextlib.closing(
+            Collator(self._rendering, self._padding, self._stems, self._threads, leaves_worker)
+        )
 
     def _group(
         self, rows: Iterator[BatchRow], state: FormatState, context: Context
@@ -152,8 +169,13 @@ class AudioBatches(StatefulStage[FormatState]):
 
     def _max_frames(self, row: BatchRow) -> int:
         """Of a batch that this row is in."""
-        rate = self._rendering.rate(row.clip.meta)
-        return max(int((self._max_seconds or 0) * rate + 1e-6), 1)
+        rate, seconds = self._rate(row), self._max_seconds or 0
+        if pad_seconds := self._padding.seconds:  # Its frames may have been rounded up.
+            return int(seconds / pad_seconds + 1e-6) * self._padding.frames(rate)
+        return max(int(seconds * rate + 1e-6), 1)
+
+    def _rate(self, row: BatchRow) -> int:
+        return self._rendering.rate(row.tracks[0].clip.meta)
 
     def _open(
         self, inputs: Iterator[Any], context: Context
@@ -167,80 +189,119 @@ class AudioBatches(StatefulStage[FormatState]):
         draw = draw_for(key, id) if self._rendering.crop_seconds else 0.0
         try:
             row = self._make_row(sample, id, draw)
-            if not OUTPUTS.isdisjoint(sample):
-                _check_names(row)
+            if not self._outputs.isdisjoint(sample):
+                self._check_names(row)
             if self._max_seconds is not None:
                 self._check_length(row)
-                row.clip.shrink()
-                for clip, _ in row.others.values():
-                    clip.shrink()
+                for track in (*row.tracks, *row.others.values()):
+                    track.clip.shrink()
         except ShardAudioError as error:
             return error
         return row
 
     def _make_row(self, sample: dict[str, Any], id: Id, draw: float) -> BatchRow:
-        field = find_field(sample, self._field)
-        clip = open_field(sample, field)
-        others: dict[str, Clip] = {}
+        fields = [find_field(sample, name) for name in (self._field, *self._stems)]
+        clips = {field: open_field(sample, field) for field in fields}
         if self._field is not None:  # Otherwise a sample with several clips was refused.
-            others = open_other_clips(sample, field, encoded_only=not self._changes_clips)
-        stems = [clip.meta, *(other.meta for other in others.values())] if others else ()
-        name, parts = field, {}
-        try:
-            window = self._rendering.crop(clip.meta, draw, stems)
-            for name, other in others.items():
-                parts[name] = other, self._rendering.crop(other.meta, draw, stems)
-        except AudioError as error:
-            raise undecodable(sample, name, error) from error
-        return BatchRow(id, sample, field, clip, window, parts)
+            clips |= open_other_clips(sample, fields, encoded_only=not self._changes_clips)
+        metas = [clip.meta for clip in clips.values()] if len(clips) > 1 else ()
+        tracks = {}
+        for field, clip in clips.items():
+            try:
+                tracks[field] = Track(field, clip, self._rendering.crop(clip.meta, draw, metas))
+            except AudioError as error:
+                raise undecodable(sample, field, error) from error
+        padded = [tracks[field] for field in fields]
+        others = {field: track for field, track in tracks.items() if field not in fields}
+        width = max([self._fit(sample, track) for track in padded])
+        return BatchRow(id, sample, padded, others, width)
+
+    def _fit(self, sample: dict[str, Any], track: Track) -> int:
+        """The width that the track needs."""
+        window, meta, padding = track.window, track.clip.meta, self._padding
+        if not padding.seconds:
+            return window.length
+        width = padding.frames(self._rendering.rate(meta))
+        # Resampling rounds up, which must not make a window of just that duration too long.
+        if window.length > width and window.count > padding.frames(meta.sample_rate):
+            raise unsuitable(
+                sample,
+                track.field,
+                f"it lasts {window.count / meta.sample_rate:g} s, more than pad_seconds="
+                f"{padding.seconds}. Raise that, crop with crop_seconds= or windows(), or filter "
+                "with select_duration().",
+            )
+        window.length = min(window.length, width)
+        return width
 
     def _admit(
         self, results: Iterable[BatchRow | ShardAudioError], context: Context, counts: bool
     ) -> Iterator[BatchRow]:
         """The rows that fit the format. Errors go to the handler."""
-        state, suitable = self.state_of(context), set()
+        state, suitable = self.state_of(context), None
         for row in results:
             if not isinstance(row, BatchRow):
                 if context.handle(self._handler, row):
                     continue
                 state.stop()
                 return
-            stored = row.clip.meta.sample_rate, row.clip.meta.num_channels
-            if stored not in suitable and (error := self._check_format(row, state)):
+            stored = [(clip.meta.sample_rate, clip.meta.num_channels) for _, clip, _ in row.tracks]
+            if stored != suitable and (error := self._check_format(row, state)):
                 if not context.handle(self._handler, error):
                     state.stop()
                     return
                 if counts:
                     state.count_skip(error)
                 continue
-            suitable.add(stored)
+            suitable = stored
             if counts and state.kept is not None:
                 state.kept += 1
             yield row
 
     def _check_length(self, row: BatchRow) -> None:
-        rate = self._rendering.rate(row.clip.meta)
-        if row.window.length > self._max_frames(row):
+        if row.width > self._max_frames(row):
             raise unsuitable(
                 row.sample,
-                row.field,
-                f"it lasts {row.window.length / rate:.2f} s, more than a whole batch of "
+                row.tracks[0].field,
+                f"it lasts {row.width / self._rate(row):.2f} s, more than a whole batch of "
                 f"max_seconds={self._max_seconds}. Raise that, pass crop_seconds=, or filter with "
                 "select_duration().",
             )
 
+    def _check_names(self, row: BatchRow) -> None:
+        if names := self._outputs.intersection(row.sample) - {row.tracks[0].field}:
+            raise unsuitable(
+                row.sample,
+                row.tracks[0].field,
+                f"its sample has a member named {min(names)!r}, like an output of audio_batches. "
+                "Give that member another name with rename().",
+            )
+
     def _check_format(self, row: BatchRow, state: FormatState) -> SampleError | None:
         """The first row that is admitted sets the rate and the channels."""
-        own = BatchFormat(
-            self._rendering.rate(row.clip.meta), self._rendering.channels(row.clip.meta)
-        )
+        rendering, metas = self._rendering, (track.clip.meta for track in row.tracks)
+        own = [BatchFormat(rendering.rate(meta), rendering.channels(meta)) for meta in metas]
+        for track, format in enumerate(own):
+            if format.rate != own[0].rate:
+                return mismatch(row, format, own[0], "the other stems", track)
         if state.format is None:
-            state.format, state.kept = (own.rate, own.channels), 0
-        if own != (first := BatchFormat(*state.format)):
-            return mismatch(row, own, first, "earlier clips")
+            state.format, state.kept = (own[0].rate, *(format.channels for format in own)), 0
+        rate, *channels = state.format
+        for track, format in enumerate(own):
+            if format != (first := BatchFormat(rate, channels[track])):
+                return mismatch(row, format, first, "earlier clips", track)
         if self._worker_formats is not None:
-            self._worker_formats.agree(row, own)
+            self._worker_formats.agree(row, own[0])
         return None
+
+
+def _fields_in(field: str | Sequence[str] | None) -> Sequence[Any]:
+    if field is None or isinstance(field, str):
+        return [field]
+    names = list(field) if isinstance(field, Sequence) else []
+    if not names or not all(isinstance(n, str) for n in names) or len(set(names)) < len(names):
+        raise ValueError(f"field must be a member's name, or a list of different ones: {field!r}")
+    return names
 
 
 def _collate(
@@ -249,24 +310,16 @@ def _collate(
     context: Context,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> dict[str, Any] | Errors:
-    """It also gives the batch its id, and counts it."""
+    """It also gives the batch its id and its seed, and counts it."""
     began, sums = time.perf_counter(), context.stats.sums
     read_before = sums["reading"]
     result = collator.collate(rows, meanwhile)
     sums["decoding"] += time.perf_counter() - began - (sums["reading"] - read_before)
     if isinstance(result, dict):
         context.current_id = BatchId([row.id for row in rows])
-        lengths, rate = [row.window.length for row in rows], result["sample_rate"]
-        sums["batched_seconds"] += sum(lengths) / rate
-        sums["padded_seconds"] += (max(lengths) * len(rows) - sum(lengths)) / rate
+        salt = "batch", context.lane_salt(), context.earlier_passes, context.current_id
+        result[SEED] = context.pass_key(*salt, shared_by=context.shared_by()) >> 32
+        frames, rate = sum(row.tracks[0].window.length for row in rows), result["sample_rate"]
+        sums["batched_seconds"] += frames / rate
+        sums["padded_seconds"] += (result["audio"].shape[-1] * len(rows) - frames) / rate
     return result
-
-
-def _check_names(row: BatchRow) -> None:
-    if names := OUTPUTS.intersection(row.sample) - {row.field}:
-        raise unsuitable(
-            row.sample,
-            row.field,
-            f"its sample has a member named {min(names)!r}, like an output of audio_batches. Give "
-            "that member another name with rename().",
-        )

@@ -122,8 +122,8 @@ class ByDuration(Iterator[list[BatchRow]]):
         # The rest waits for the next round. That one cuts from the other end, so it leaves then.
         is_reversed = self._state.rounds % 2 == 0
         self._state.rounds += 1
-        rows = sorted(self._pool.values, key=lambda row: row.window.length, reverse=is_reversed)
-        lengths = [row.window.length for row in rows]
+        rows = sorted(self._pool.values, key=lambda row: row.width, reverse=is_reversed)
+        lengths = [row.width for row in rows]
         cuts, rest = cut(lengths, self._max_frames(rows[0]), self._batch_size)
         if is_drained and rest and not self._drop_last:
             cuts, rest = [*cuts, rest], rest[:0]

@@ -21,7 +21,9 @@ class BatchFormat(NamedTuple):
     channels: int
 
 
-def mismatch(row: BatchRow, own: BatchFormat, theirs: BatchFormat, others: str) -> SampleError:
+def mismatch(
+    row: BatchRow, own: BatchFormat, theirs: BatchFormat, others: str, track: int = 0
+) -> SampleError:
     """`others` names the clips that have the format `theirs`."""
     if own.rate != theirs.rate:
         problem = (
@@ -31,16 +33,17 @@ def mismatch(row: BatchRow, own: BatchFormat, theirs: BatchFormat, others: str) 
     else:
         problem = (
             f"it has {own.channels} channels, but {others} have {theirs.channels}. Pass mono=True "
-            "to mix them all down."
+            "to mix them all down, or put channels() before it."
         )
-    return unsuitable(row.sample, row.field, problem)
+    return unsuitable(row.sample, row.tracks[track].field, problem)
 
 
 @dataclass
 class FormatState(StageState):
     """The first clip of a pass sets the format."""
 
-    format: tuple[int, int] | None = None
+    format: tuple[int, ...] | None = None
+    """The rate, and the channels of each padded tensor."""
     kept: int | None = None
     """Clips of that format. A state of version 1 did not count them."""
     skipped: int = 0

@@ -7,12 +7,13 @@ import functools
 import io
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
 import torch.utils.data
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from webdataset import reraise_exception, split_by_node, split_by_worker
 
 from .._arguments import check_count
 from .._load import info
@@ -24,8 +25,10 @@ from ..decoding._audio import Audio
 from ..decoding._decoder import Decoder, MemberHandler
 from ..decoding._errors import undecodable
 from ..decoding._lazy import LazyAudio
-from ..decoding._stems import Stems
+from ..decoding._stems import Draw, Stems
 from ..engine._closures import PicklesClosures
+from ..engine._lane import LaneFinder
+from ..engine._scope import Handler
 from ..errors import AudioError, SampleError, ShardAudioError
 from ..formats._extent import check_together, open_bytes, open_member, read_member
 from ..formats._keys import KeyRule, Naming
@@ -33,10 +36,14 @@ from ..index._catalog import Catalog, CatalogEntry
 from ..index._format import IndexedMember
 from ..index._store import IndexStore, default_folder
 from ..reading._shard_reader import locate, origin_of
+from ..stages._shard_lists import SimpleShardList
+from ..stages._split import split_if_steps_are_equal
 from ..storage._address import Address
 from ..storage._ranges import Ranges
 from ..storage._redact import redact
 from ..storage._urls import Urls, expand_urls
+from ._fluent import FluidWrapper
+from ._stream import Permute, ReadPositions
 
 _LONG_MEMBER_BYTES = 1 << 20
 _AUDIO_HEADER_BYTES = 4096
@@ -79,7 +86,7 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         handlers = [decode] if isinstance(decode, str) or callable(decode) else decode
         self._decoder = None if handlers is None else Decoder(handlers, allow_pickle=allow_pickle)
         self._cropping = _cropping_of(handlers or ())
-        urls = expand_urls(urls, storage_options)
+        self._urls = urls = expand_urls(urls, storage_options)
         shards = [Address.of(url, storage_options, timeout) for url in urls]
         if not shards:
             raise ValueError("The list of shards is empty. Check the listing that made it.")
@@ -94,6 +101,10 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
         return isinstance(key, str) and bool(self._catalog.positions(key))
 
     def __getitem__(self, which: SupportsIndex | str) -> dict[str, Any]:
+        return self._fetch(which, _draw_from_torch)()
+
+    def _fetch(self, which: SupportsIndex | str, draw: Draw) -> Callable[[], dict[str, Any]]:
+        """Does all the reading, and returns the function that decodes the sample."""
         entry = self._find(which)
         number = entry.shard
         shard = self._catalog.shards[number]
@@ -107,12 +118,48 @@ class Shards(PicklesClosures, torch.utils.data.Dataset[dict[str, Any]]):
                 self._catalog.check_member(number, ranges, member)
                 sample[member.field] = self._read(ranges, member, sample)
         if self._decoder is None:
-            return sample
-        stems = Stems(sample, _draw_from_torch)
+            return lambda: sample
+        stems = Stems(sample, draw)
         for member in filter(self._crops, entry.members):
             with self._naming_errors(number, f"{entry.key}.{member.field}"):
                 sample[member.field] = self._crop(sample, member.field, stems)
-        return self._decoder._decode_among(sample, stems)
+        return functools.partial(self._decoder._decode_among, sample, stems)
+
+    def stream(
+        self,
+        weights: ArrayLike | None = None,
+        seed: int = 0,
+        *,
+        handler: Handler = reraise_exception,
+        nodesplitter: Callable[..., Any] | None = split_if_steps_are_equal,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> FluidWrapper:
+        """Read the samples in a random order. Remote ones are fetched ahead.
+
+        Args:
+            weights: One for each sample, by position, to draw with replacement and without end.
+                They need not add up to 1. Without them, a pass is one shuffle of all samples.
+            seed: With the epoch, it decides the order and the crops.
+            handler: Gets the error for a sample that cannot be read or decoded.
+            nodesplitter: As for `WebDataset`: `split_by_node` divides a pass among the ranks under
+                any loader, and None gives every rank all of it.
+            rank: This process's rank, in place of torch.distributed's.
+            world_size: The number of ranks that goes with `rank`.
+
+        Returns:
+            A dataset with the fluent methods, which `WebLoader` can resume.
+        """
+        if nodesplitter not in (None, split_by_node, split_if_steps_are_equal):
+            raise ValueError("A stream's nodesplitter is shardaudio.split_by_node or None.")
+        if nodesplitter and (rank is not None or weights is not None):
+            nodesplitter = split_by_node
+        dataset = FluidWrapper(SimpleShardList(self._urls))
+        for splitter in filter(None, (nodesplitter, split_by_worker)):
+            dataset.pipeline += [Permute(), splitter]
+        dataset.pipeline += [Permute(), ReadPositions(self._catalog, self._fetch, weights, handler)]
+        dataset._given_seed, dataset._lanes = seed, LaneFinder(rank, world_size)
+        return dataset
 
     def keys(self) -> Iterator[str]:
         """List the keys, without reading any shard.

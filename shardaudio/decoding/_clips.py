@@ -102,12 +102,14 @@ def find_field(sample: Mapping[str, Any], wanted: str | None) -> str:
     )
 
 
-def open_other_clips(sample: Mapping[str, Any], field: str, encoded_only: bool) -> dict[str, Clip]:
-    """The sample's audio members but `field`."""
+def open_other_clips(
+    sample: Mapping[str, Any], fields: list[str], encoded_only: bool
+) -> dict[str, Clip]:
+    """The sample's audio members but `fields`."""
     members, clips = raw_members(sample), {}
     for name in clip_fields(members):
         value = members[name]
-        if name == field or value is None or isinstance(value, str):
+        if name in fields or value is None or isinstance(value, str):
             continue
         if encoded_only and not isinstance(value, bytes | LazyAudio):
             continue

@@ -13,6 +13,9 @@ from ..engine._ids import BatchId, Id
 from ..engine._stage import Context, Recall, StatefulStage
 from ..engine._stage_state import StageState
 
+SEED = "__seed__"
+"""The key of an audio batch's own seed."""
+_OF_WHOLE_BATCH = ("sample_rate", SEED)
 _RECALLED_AT_ONCE = 256
 
 
@@ -75,11 +78,12 @@ class Batched(StatefulStage[StageState]):
 
 
 def _unbatched(batches: Iterable[Any]) -> Iterator[Any]:
-    """Yield the rows of `batches`, one by one. An audio batch's `sample_rate` goes to each."""
+    """Yield the rows of `batches`, one by one. An audio batch's rate and seed go to each."""
     for batch in batches:
-        if isinstance(batch, dict) and isinstance(batch.get("sample_rate"), int):
-            count = next((len(v) for name, v in batch.items() if name != "sample_rate"), 0)
-            batch = {**batch, "sample_rate": [batch["sample_rate"]] * count}
+        names = _OF_WHOLE_BATCH if isinstance(batch, dict) else ()
+        if shared := [name for name in names if isinstance(batch.get(name), int)]:
+            count = next((len(value) for name, value in batch.items() if name not in shared), 0)
+            batch = {**batch, **{name: [batch[name]] * count for name in shared}}
         yield from filters.unbatched()([batch])
 
 

@@ -40,7 +40,7 @@ def test_rows_hold_their_clip_then_zeros(options, decoded, corpus, backend):
     batches = list(samples.audio_batches(**options, mono=True))  # All are kept: none is reused.
     assert sorted(batch_keys(batches)) == keys
     for batch in batches:
-        assert list(batch) == ["audio", "lengths", "sample_rate", "__key__", "json"]
+        assert " ".join(batch) == "audio lengths sample_rate __key__ __url__ json __seed__"
         assert (batch["audio"].dtype, batch["lengths"].dtype) == (torch.float32, torch.int64)
         assert batch["audio"].is_contiguous()
         assert batch["audio"].shape == (len(batch["__key__"]), batch["lengths"].max())
