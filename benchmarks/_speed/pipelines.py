@@ -79,13 +79,17 @@ class WithDatasets(_Batches):
 
 class WithShar(_Batches):
     def __init__(self, corpus: Corpus, repeats: int) -> None:
-        cuts, recordings = zip(*(_write_shar(corpus, n) for n in range(SHARDS)), strict=True)
-        self._fields = {"cuts": list(cuts) * repeats, "recording": list(recordings) * repeats}
+        self._fields = shar_fields(corpus, repeats)
 
     def pairs(self) -> Iterable[tuple[np.ndarray, Any]]:
         lhotse.set_current_audio_backend("LibsndfileBackend")
         for cut in lhotse.CutSet.from_shar(self._fields, split_for_dataloading=True):
             yield cut.load_audio()[0], cut.label
+
+
+def shar_fields(corpus: Corpus, repeats: int) -> dict[str, list[str]]:
+    cuts, recordings = zip(*(_write_shar(corpus, n) for n in range(SHARDS)), strict=True)
+    return {"cuts": list(cuts) * repeats, "recording": list(recordings) * repeats}
 
 
 def _write_shar(corpus: Corpus, shard: int) -> tuple[str, str]:

@@ -10,7 +10,7 @@ import webdataset
 import shardaudio as sa
 from shardaudio.audio._backend import available_backends, backend
 
-from . import checks, decoders, pipelines
+from . import checks, decoders, pipelines, recipes
 from .corpora import RATE, SHARDS, SHUFFLE_BUFFER, Corpora, Corpus
 from .floors import floor
 from .measure import Contender, Work
@@ -31,6 +31,8 @@ class Row:
     targets: dict[str, float] = field(default_factory=dict)
     """The least ratio to each peer, in audio per CPU second."""
     most_rounds: int = 1000
+    memory_targets: dict[str, float] = field(default_factory=dict)
+    """The least ratio of each peer's peak memory to ours."""
 
 
 def _on_each_path(work: Work, check: checks.Check) -> list[Contender]:
@@ -170,7 +172,23 @@ def shuffle(corpora: Corpora) -> Row:
         samples = library.WebDataset(corpus.shards, shardshuffle=False)
         shuffled = samples.shuffle(SHUFFLE_BUFFER, initial=SHUFFLE_BUFFER)
         contenders.append(Contender(name, shuffled.__iter__, checks.of_samples(corpus)))
-    return Row("A shuffle buffer of 1,000 FLAC clips", sum(corpus.seconds), contenders)
+    title = "A shuffle buffer of 1,000 FLAC clips"
+    return Row(title, sum(corpus.seconds), contenders, memory_targets={"webdataset": 1})
+
+
+def _recipe(
+    title: str, make: Callable[..., list[Contender]], least: float, corpora: Corpora
+) -> Row:
+    corpus = corpora.flac
+    contenders = [*make(corpora), _batch_floor(corpus, corpus.seconds, recipes.REPEATS)]
+    seconds = sum(corpus.seconds) * recipes.REPEATS
+    return Row(title, seconds, contenders, {recipes.LHOTSE: least}, most_rounds=3)
+
+
+def edited(corpora: Corpora) -> Row:
+    title = "That buffer after `channels`, `speed`, `windows` and `crops`"
+    seconds, least = sum(corpora.one_buffer.seconds), {recipes.UNEDITED: 0.91}
+    return Row(title, seconds, recipes.buffers(corpora), memory_targets=least, most_rounds=3)
 
 
 ROWS: dict[str, Callable[[Corpora], Row]] = {
@@ -186,4 +204,7 @@ ROWS: dict[str, Callable[[Corpora], Row]] = {
     "crops": crops,
     "threads": threads,
     "shuffle": shuffle,
+    "edited": edited,
+    "speed": functools.partial(_recipe, "FLAC with speed, to buckets", recipes.speed, 6),
+    "recipe": functools.partial(_recipe, "The whole speech recipe", recipes.whole_recipe, 3),
 }

@@ -58,9 +58,10 @@ class Outcome:
             against = "`threads=2` against two processes, per wall second"
             cells = [against, _spread(shares), f"{LEAST_THREAD_SHARE}", "", "", ""]
             yield cells, statistics.median(shares) >= LEAST_THREAD_SHARE
-        elif not self.row.targets:
-            ratio = round(self.results["webdataset"].peak_bytes / self.results[OURS].peak_bytes, 2)
-            yield ["webdataset's memory over ours", _figure(ratio), "1", "", "", ""], ratio >= 1
+        for peer, least in self.row.memory_targets.items():
+            ratio = round(self.results[peer].peak_bytes / self.results[OURS].peak_bytes, 2)
+            cells = [f"{peer}'s memory over ours", _figure(ratio), f"{least:g}", "", "", ""]
+            yield cells, ratio >= least
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:

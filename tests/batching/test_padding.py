@@ -21,7 +21,7 @@ def dataset(*samples):
 
 
 def clips(*lengths, rate=16000):
-    return dataset(*({"flac": encode(signal(n), rate=rate)} for n in lengths))
+    return dataset(*({"wav": encode(signal(n), "wav", rate)} for n in lengths))
 
 
 def stems(*lengths):
@@ -41,7 +41,7 @@ def test_every_batch_has_the_fixed_width(mode):
 
 
 def test_a_longer_clip_is_an_error_unless_it_is_cropped():
-    with pytest.raises(sa.SampleError, match=r"a\.tar.*1\.flac.*more than pad_seconds=0\.1"):
+    with pytest.raises(sa.SampleError, match=r"a\.tar.*1\.wav.*more than pad_seconds=0\.1"):
         list(clips(1600, 1601).audio_batches(2, pad_seconds=0.1))
     assert batch_keys(clips(1601, 9).audio_batches(2, pad_seconds=0.1, handler=Collect())) == ["1"]
     (batch,) = clips(9, 5000).audio_batches(2, pad_seconds=0.1, crop_seconds=0.1)

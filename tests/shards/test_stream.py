@@ -57,8 +57,8 @@ def test_a_long_permutation_keeps_no_neighbours_together():
 
 
 def test_the_order_of_a_seed_is_pinned(shards):
-    assert keys_of(take(shards.stream(seed=1), 4)) == ["p"]
-    assert keys_of(take(shards.stream(range(40), seed=1), 4)) == ["w"]
+    assert keys_of(take(shards.stream(seed=1), 4)) == ["c027", "c011", "c021", "c032"]
+    assert keys_of(take(shards.stream(range(40), seed=1), 4)) == ["c036", "c039", "c032", "c024"]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

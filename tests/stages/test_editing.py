@@ -120,8 +120,15 @@ def test_crops_are_neighbours_and_new_in_each_epoch(form):
     assert len({*offsets[0], *offsets[1]}) == 6
 
 
-@either_form
-@pytest.mark.parametrize("ending", ["decode", "audio_batches"])
+@pytest.mark.parametrize(
+    ("form", "ending"),
+    [
+        ("encoded", "decode"),
+        ("read by a map", "decode"),
+        ("encoded", "batch"),
+        ("decoded", "batch"),
+    ],
+)
 def test_an_offset_counts_from_the_recording_through_every_kind_of_cut(form, ending, tmp_path):
     rows = [{"audio_filepath": "x.flac", "offset": start, "duration": 1} for start in (0.25, 1.5)]
     manifest = write(tmp_path / "rows.jsonl", "\n".join(map(json.dumps, rows)).encode())
@@ -222,7 +229,8 @@ def test_factors_are_drawn_evenly_and_buckets_see_the_new_duration(tmp_path):
 def test_channels(form, stored, asked, expected):
     chosen = dataset({"flac": encode(stored)}, form=form).channels(asked)
     np.testing.assert_array_equal(audio_of(chosen)[0], expected)
-    np.testing.assert_allclose(audio_of(chosen, mono=True)[0][0], expected.mean(0), atol=1e-7)
+    (batch,) = chosen.audio_batches(1, mono=True)
+    np.testing.assert_allclose(batch["audio"][0], expected.mean(0), atol=1e-7)
 
 
 @pytest.mark.parametrize(
