@@ -52,6 +52,12 @@ class AvClip(Clip):
         out[:] = samples[:, start : start + out.shape[1]]
         check_finite(out)
 
+    def seek_into(self, start: int, out: Samples) -> None:
+        """It keeps the samples, since the clip's other excerpts will follow."""
+        if self._samples is None:
+            self._samples = self._decode()[0]
+        self.read_into(start, out)
+
     def shrink(self) -> None:
         self._samples = None
 

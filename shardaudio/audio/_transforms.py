@@ -30,6 +30,8 @@ ReadInto: TypeAlias = Callable[[int, Samples], None]
 Position: TypeAlias = int | Fraction
 ChannelMix: TypeAlias = tuple[tuple[int, ...], ...]
 """For each channel, the source's channels whose average it is."""
+Rates: TypeAlias = tuple[int, int]
+"""To resample from and to. Only their ratio matters."""
 
 
 class ReadJob(NamedTuple):
@@ -100,29 +102,31 @@ class Edit(Transform):
 
     def job(self, read: ReadInto, start: int, count: int, rate: int, out: Samples) -> ReadJob:
         """Gives `count` frames from `start` on at this rate, averaged if `out` has one channel."""
-        source, step, length = self.source, self._step, out.shape[1]
+        source, channels = self.source, self.source.meta.num_channels
         if self._is_excerpt:  # It then costs its own length, wherever it lies.
             read = source.seek_into
-        if rate != self.meta.sample_rate:
-            step *= Fraction(self.meta.sample_rate, rate)
-        origin, audible = self._locate(start, count)
         mix = self._mix if len(out) == len(self._mix) else (sum(self._mix, ()),)
-        first, stop, lead = _frames_needed(origin, step, length, audible)
-        channels = source.meta.num_channels
-        is_whole = audible.start <= first and stop <= audible.stop
-        if step == 1 and not lead and is_whole and mix == _unmixed(channels):
+        if source.mixes_down and set(mix) == {tuple(range(channels))}:
+            mix, channels = ((0,),) * len(mix), 1
+        rates = self._step.numerator * self.meta.sample_rate, self._step.denominator * rate
+        origin, audible = self._locate(start, count)
+        first, stop, lead = _frames_needed(origin, rates, out.shape[1], audible)
+        is_inside = audible.start <= first and stop <= audible.stop
+        if rates[0] == rates[1] and not lead and is_inside and mix == _unmixed(channels):
             return ReadJob(source, first, out, read, lambda: None)
         check_decoded(channels * (stop - first))
         samples = allocate(channels, stop - first, out.dtype)
+        convert = functools.partial(_convert, samples, mix, rates, lead, out)
+        if is_inside:
+            return ReadJob(source, first, samples, read, convert)
         begin = max(audible.start - first, 0)
         end = max(audible.stop - first, begin)
         samples[:, :begin] = samples[:, end:] = 0
-        convert = functools.partial(_convert, samples, mix, step, lead, out)
         return ReadJob(source, first + begin, samples[:, begin:end], read, convert)
 
     def _locate(self, start: int, count: int) -> tuple[Position, range]:
         """The place of these frames in the source, and what is audible for an excerpt of them."""
-        origin = self._origin + start * self._step
+        origin = self._origin + start * self._step if start else self._origin
         if self._step != 1 or origin.denominator != 1:  # It is a slice of the resampled whole.
             return origin, self._audible
         return int(origin), range(int(origin), min(int(origin) + count, self._audible.stop))
@@ -162,8 +166,9 @@ class Speed(Edit):
     """The clip played `factor` times as fast, which changes its pitch too. The length rounds up."""
 
     def __init__(self, clip: Clip, factor: Fraction) -> None:
-        super().__init__(clip, num_frames=math.ceil(clip.meta.num_frames / factor))
-        self._step *= factor
+        frames = -(-clip.meta.num_frames * factor.denominator // factor.numerator)
+        super().__init__(clip, num_frames=frames)
+        self._step = factor * self._step
 
 
 @functools.cache
@@ -172,42 +177,45 @@ def _unmixed(channels: int) -> ChannelMix:
 
 
 def _frames_needed(
-    origin: Position, step: Position, length: int, audible: range
+    origin: Position, rates: Rates, length: int, audible: range
 ) -> tuple[int, int, int]:
-    """What to resample for `length` frames that lie `step` apart, from `origin` on.
+    """What to resample for `length` frames from the place `origin` on.
 
     The resampler's output starts on its input's first frame, and `origin` may lie between two. At
-    a step of 1.1, for example, only every tenth output falls on a frame. So it starts at an earlier
-    one that does, or comes nearest.
+    a speed of 1.1, for example, only every tenth output falls on a frame. So it starts at an
+    earlier one that does, or comes nearest.
 
     Returns:
         The source's first frame, the one after its last, and how many outputs precede `origin`.
     """
     if not length:
         return audible.start, audible.start, 0
-    margin = 0 if step == 1 else math.ceil(_FILTER_FRAMES * max(step, 1))
+    from_rate, to_rate = rates
+    step = from_rate / to_rate
+    margin = 0 if from_rate == to_rate else math.ceil(_FILTER_FRAMES * max(step, 1))
     first, lead = audible.start, 0
     if origin != first:
-        leads = math.ceil(margin / step) + np.arange(min(step.denominator, _MOST_PHASES))
-        places = float(origin) - leads * float(step)
+        phases = min(to_rate // math.gcd(*rates), _MOST_PHASES)
+        leads = math.ceil(margin / step) + np.arange(phases)
+        places = float(origin) - leads * step
         best = np.abs(places - places.round()).argmin()
         first, lead = round(places[best]), int(leads[best])
-    least = first + math.floor((lead + length - 1) * step) + 1
+    least = first + (lead + length - 1) * from_rate // to_rate + 1
     return first, max(min(least + margin, audible.stop), least), lead
 
 
-def _convert(samples: Samples, mix: ChannelMix, step: Position, lead: int, out: Samples) -> None:
+def _convert(samples: Samples, mix: ChannelMix, rates: Rates, lead: int, out: Samples) -> None:
     """Each distinct channel is resampled once. The first `lead` outputs are dropped."""
     distinct = tuple(dict.fromkeys(mix))
-    if distinct != _unmixed(len(samples)):
+    # The resampler averages all channels by itself.
+    if distinct not in (_unmixed(len(samples)), (tuple(range(len(samples))),)):
         rows = [samples[list(row)].mean(0) if row[1:] else samples[row[0]] for row in distinct]
-        samples = np.stack(rows)
-    if step != 1:
-        is_direct = not lead and distinct == mix and out.dtype == np.float32
-        resampled = out if is_direct else allocate(len(distinct), lead + out.shape[1])
-        resample_into(samples.astype(np.float32, copy=False), *step.as_integer_ratio(), resampled)
-        if is_direct:
-            return
-        samples = resampled
+        samples = np.stack(rows) if rows[1:] else rows[0][None]
+    if rates[0] != rates[1]:
+        samples = samples.astype(np.float32, copy=False)
+    if not lead and distinct == mix and out.dtype == samples.dtype:
+        return resample_into(samples, *rates, out)
+    resampled = allocate(len(distinct), lead + out.shape[1], samples.dtype)
+    resample_into(samples, *rates, resampled)
     for channel, row in zip(out, mix, strict=True):
-        channel[:] = samples[distinct.index(row), lead:]
+        channel[:] = resampled[distinct.index(row), lead:]

@@ -51,6 +51,12 @@ class SampleClips:
         """Of the members that open."""
         return [clip.meta for clip in self.clips.values() if isinstance(clip, Clip)]
 
+    def shrink(self) -> None:
+        """Let go of samples that were decoded to open a clip."""
+        for clip in self.clips.values():
+            if not isinstance(clip, str):
+                clip.shrink()
+
     def transformed(self, transform: Callable[[Clip], Clip]) -> dict[str, Any]:
         """The members that change, by field. `transform` may return its clip to leave it as it is.
 

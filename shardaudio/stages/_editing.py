@@ -20,6 +20,8 @@ from ..engine._scope import Handler
 from ..engine._stage import Context, Stage
 from ..errors import ShardAudioError
 
+_MUTABLE = (dict, list)
+
 Editor: TypeAlias = Callable[[SampleClips], Iterable[dict[str, Any]]]
 """Gives the samples that one sample becomes."""
 
@@ -54,9 +56,7 @@ def own_key(stage: Stage, name: str, context: Context) -> int:
 def whole(clips: SampleClips, transform: Callable[[Clip], Clip]) -> dict[str, Any]:
     """The sample with each clip transformed. It holds no decoded samples that it did not before."""
     sample = as_sample({**clips.members, **clips.transformed(transform)})
-    for clip in clips.clips.values():
-        if isinstance(clip, Clip):
-            clip.shrink()
+    clips.shrink()
     return sample
 
 
@@ -73,7 +73,7 @@ def part(
 
     # A later map may change one part's labels in place.
     members = {
-        name: copy.copy(value) if isinstance(value, dict | list) else value
+        name: copy.copy(value) if isinstance(value, _MUTABLE) else value
         for name, value in clips.members.items()
     }
     if "__key__" in members:

@@ -53,7 +53,7 @@ class SpeedPerturbation(Stage):
         def perturbed(clips: SampleClips) -> list[dict[str, Any]]:
             factor = self._factors[int(draw_for(key, context.current_id) * len(self._factors))]
             sample = whole(clips, lambda clip: clip if factor == 1 else Speed(clip, factor))
-            sample[SPEED] = float(sample.get(SPEED) or 1) * factor
+            sample[SPEED] = float(sample.get(SPEED) or 1) * float(factor)
             return [sample]
 
         return edit_each(inputs, perturbed, "speed", self._handler, context)
