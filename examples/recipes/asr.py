@@ -17,7 +17,7 @@ def random_noise(noises, frames, rng):
     number = rng.integers(len(noises))
     start = rng.integers(max(noises.info(number).num_frames - frames, 0) + 1)
     audio, _ = sa.load(noises.open(number), start, frames, sample_rate=RATE, mono=True)
-    return audio[0].repeat(-(-frames // audio.shape[1]))[:frames]
+    return np.resize(audio.numpy(), frames)  # It repeats a short one.
 
 
 def random_room(rooms, rng):
@@ -29,7 +29,7 @@ def random_room(rooms, rng):
 def add_sounds(batch, noises, rooms):
     rng, (rows, frames) = np.random.default_rng(batch["__seed__"]), batch["audio"].shape
     half = range((rows + 1) // 2)
-    batch["noise"] = torch.stack([random_noise(noises, frames, rng) for _ in half])
+    batch["noise"] = torch.from_numpy(np.stack([random_noise(noises, frames, rng) for _ in half]))
     batch["rooms"] = torch.stack([random_room(rooms, rng) for _ in half])
     return batch
 
@@ -46,43 +46,45 @@ def reverberate(audio, rooms):
     return wet[..., TAPS:].flatten(1)[:, : audio.shape[1]]
 
 
-def add_noise(audio, lengths, noise, decibels):
-    level = audio.norm(dim=1) / noise.norm(dim=1).clamp(1e-9) * (audio.shape[1] / lengths).sqrt()
-    return audio.addcmul(noise, (level * 10 ** (-decibels / 20))[:, None])
+def add_noise(audio, lengths, rows, noise, decibels):
+    gains = (audio.norm(dim=1) / lengths.sqrt())[rows] / 10 ** (decibels / 20)
+    audio.index_add_(0, rows, normalize(noise).mul_(gains[:, None] * audio.shape[1] ** 0.5))
 
 
 def filter_banks(audio):
     mels = torch.log1p(torch.linspace(0, RATE / 2, 201).to(audio) / 700)
     triangles = 1 - (81 * mels[:, None] / mels[-1] - torch.arange(1, 81).to(audio)).abs()
-    spectrum = rfft(audio.unfold(1, 400, 160) * torch.hann_window(400).to(audio))
-    power = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
-    return (power @ triangles.clamp(0)).clamp_(1e-10).log_()
+    window, triangles, banks = torch.hann_window(400).to(audio), triangles.clamp(0), []
+    for rows in audio.split(1 if audio.is_cpu else len(audio)):  # One row fits a CPU's cache.
+        squares = torch.view_as_real(rfft(rows.unfold(1, 400, 160) * window)).square_()
+        banks.append((squares[..., 0] + squares[..., 1]) @ triangles)
+    return torch.cat(banks).clamp_(1e-10).log_()
 
 
-def unmasked(size, limits, widest, draw):
+def masks(size, limits, widest, draw):
     widths = draw(2, len(limits), 1) * widest
     places = torch.arange(size).to(widths) - draw(2, len(limits), 1) * (limits[:, None] - widths)
-    return ((places < 0) | (places >= widths)).all(0)
+    return ((places >= 0) & (places < widths)).any(0).nonzero(as_tuple=True)
 
 
 def spec_augment(banks, frames, draw):
-    in_time = unmasked(banks.shape[1], frames, 0.05 * frames[:, None], draw)
-    in_pitch = unmasked(80, torch.full_like(frames, 80), 27, draw)
-    return banks.where(in_time[:, :, None] & in_pitch[:, None], banks.mean((1, 2), keepdim=True))
+    mean = banks.mean()
+    banks[masks(banks.shape[1], frames, 0.05 * frames[:, None], draw)] = mean
+    banks.mT[masks(80, torch.full_like(frames, 80), 27, draw)] = mean
+    return banks
 
 
 def features(batch, device="cpu"):
-    audio, lengths, noise, rooms = (
-        batch[name].to(device) for name in ("audio", "lengths", "noise", "rooms")
-    )
+    audio = batch["audio"].to(device, copy=True)
+    lengths, noise, rooms = (batch[name].to(device) for name in ("lengths", "noise", "rooms"))
     generator = torch.Generator().manual_seed(batch["__seed__"])
 
     def draw(*shape):
         return torch.rand(shape, generator=generator).to(device)
 
     wet, noisy = draw(2, len(audio)).argsort()[:, : len(noise)]
-    audio = audio.index_copy(0, wet, reverberate(audio[wet], rooms))
-    audio[noisy] = add_noise(audio[noisy], lengths[noisy], noise, 10 + 10 * draw(len(noise)))
+    audio[wet] = reverberate(audio[wet], rooms)
+    add_noise(audio, lengths, noisy, noise, 10 + 10 * draw(len(noise)))
     frames = (lengths - 400) // 160 + 1
     return spec_augment(filter_banks(audio), frames, draw), frames
 

@@ -227,7 +227,7 @@ def _read_lame_tag(frame: bytes, format: _Mp3Format) -> tuple[int, int]:
 
 def _read_vbri(frame: bytes) -> tuple[int, int] | None:
     """What Xing states, from the frame that Fraunhofer's encoders write."""
-    if not frame.startswith(b"VBRI", _VBRI_OFFSET) or _VBRI_OFFSET + 18 > len(frame):
+    if not frame.startswith(b"VBRI", _VBRI_OFFSET) or len(frame) < _VBRI_OFFSET + 18:
         return None
     size, frames = struct.unpack_from(">II", frame, _VBRI_OFFSET + 10)
     return frames, size
