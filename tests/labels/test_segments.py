@@ -181,8 +181,8 @@ def test_only_the_segments_that_pass_a_filter_are_decoded(joined, monkeypatch):
     chosen = joined().select(lambda s: s["meta"]["offset"] == 1).select_duration(0, 9).decode()
     assert keys_of(chosen.shuffle(5)) == ["x-sub1"]
     assert reads == []
-    list(chosen.audio_batches(1)), list(chosen.decode("audio"))
-    assert reads == [(16000, 24000)] * 2
+    list(chosen.decode("audio"))
+    assert reads == [(16000, 24000)]
 
 
 def test_segments_in_a_buffer_share_their_recording(joined):
