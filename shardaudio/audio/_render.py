@@ -15,7 +15,7 @@ from ..errors import AudioError
 from ._clip import AudioMetaData, Clip, Samples, allocate, check_decoded, free_a_large_block
 from ._flac import read_together
 from ._resample import resample_into
-from ._transforms import Edit, ReadJob
+from ._transforms import Edit, ReadInto, ReadJob
 
 _LONGEST_TAIL_SECONDS = 5
 _SAMPLES_IN_A_TURN = 1 << 20
@@ -28,6 +28,11 @@ class FrameWindow:
     start: int
     count: int
     length: int
+    is_random: bool = False
+
+    def reader(self, clip: Clip) -> ReadInto:
+        """A random crop may seek. A window that the user has placed is exact."""
+        return clip.seek_into if self.is_random else clip.read_into
 
 
 Part = tuple[Clip, FrameWindow, Samples]
@@ -108,7 +113,7 @@ class Rendering:
             start = self._shared_start(meta, draw, stems)
         else:
             start = int(draw * (meta.num_frames - count + 1))
-        return self._checked(meta, FrameWindow(start, count, length))
+        return self._checked(meta, FrameWindow(start, count, length, is_random=True))
 
     def _shared_start(
         self, meta: AudioMetaData, draw: float, stems: Sequence[AudioMetaData]
@@ -157,10 +162,10 @@ class Rendering:
     def _job(self, clip: Clip, window: FrameWindow, out: Samples) -> ReadJob:
         if isinstance(clip, Edit):
             rate = self.rate(clip.meta)
-            return clip.job(clip.source.read_into, window.start, window.count, rate, out)
+            return clip.job(window.reader(clip.source), window.start, window.count, rate, out)
         samples = self._as_stored(clip, window, out)
         convert = functools.partial(self._convert, clip, samples, out)
-        return ReadJob(clip, window.start, samples, clip.read_into, convert)
+        return ReadJob(clip, window.start, samples, window.reader(clip), convert)
 
     def _turns(self, parts: Sequence[Part]) -> Iterator[list[int]]:
         """Groups of parts whose samples stay in the processor's cache until they are converted."""
