@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..audio._clip import AudioMetaData, Clip, check_decoded
+from ..audio._clip import AudioMetaData, Clip, Samples, check_decoded
 from ..errors import AudioError, ShardAudioError
 from ._clips import clip_fields, is_decoded, open_field
 from ._errors import undecodable
 from ._lazy import LazyAudio, as_sample, raw_members
+
+_INDEXED = ("OPUS", "VORBIS")  # Open, they hold an index of a fifth of their size.
 
 
 def transform_sample(
@@ -24,6 +26,24 @@ def transform_sample(
 ) -> dict[str, Any]:
     """A new sample, in which each clip is `transform(clip)`. Nothing is decoded."""
     return as_sample({**raw_members(sample), **SampleClips(sample).transformed(transform)})
+
+
+class _Closable(Clip):
+    """A clip that waits in a buffer as its bytes alone, and is opened again when it is read."""
+
+    def __init__(self, clip: Clip, reopen: Callable[[], Clip]) -> None:
+        self.meta, self._reopen = clip.meta, reopen
+        self._clip: Clip | None = clip
+
+    def read_into(self, start: int, out: Samples) -> None:
+        (self._clip or self._reopen()).read_into(start, out)
+
+    def seek_into(self, start: int, out: Samples) -> None:
+        self._clip = clip = self._clip or self._reopen()  # Its other excerpts will follow.
+        clip.seek_into(start, out)
+
+    def shrink(self) -> None:
+        self._clip = None
 
 
 class SampleClips:
@@ -41,9 +61,12 @@ class SampleClips:
             if self.members[field] is None:
                 continue
             try:
-                clips[field] = open_field(self.members, field)
+                clips[field] = clip = open_field(self.members, field)
             except ShardAudioError as error:
                 clips[field] = " ".join(error.args)
+                continue
+            if clip.meta.encoding in _INDEXED and type(data := self.members[field]) is bytes:
+                clips[field] = _Closable(clip, functools.partial(open_field, {field: data}, field))
         return clips
 
     @functools.cached_property
@@ -52,7 +75,7 @@ class SampleClips:
         return [clip.meta for clip in self.clips.values() if isinstance(clip, Clip)]
 
     def shrink(self) -> None:
-        """Let go of samples that were decoded to open a clip."""
+        """Let go of what was decoded or indexed to open a clip."""
         for clip in self.clips.values():
             if not isinstance(clip, str):
                 clip.shrink()

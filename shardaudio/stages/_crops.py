@@ -52,7 +52,7 @@ class Crops(FlatMap):
                 part(clips, f"-crop{number}", functools.partial(self._frames, clips, draw))
                 for number, draw in enumerate(draws)
             ]
-            if self._count == 1:  # It has nobody to share decoded samples with.
+            if self._count == 1:  # It has nobody to share the open clips with.
                 clips.shrink()
             return parts
 

@@ -12,12 +12,13 @@ import soxr
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.outside import program
 from support.resume import check_resume, plain, resumed, saved
 from support.shards import Collect, batch_keys, keys_of, tar_bytes, write, write_corpus
 from support.sounds import encode, reference, signal
 
 import shardaudio as sa
-from shardaudio.audio import _transforms
+from shardaudio.audio import _av, _transforms
 from shardaudio.audio._flac import FlacClip
 
 pytestmark = pytest.mark.filterwarnings(
@@ -283,7 +284,7 @@ def test_writers_take_edited_samples(tmp_path):
         np.testing.assert_array_equal(reference(sample["flac"]), expected)
 
 
-@pytest.mark.parametrize("extension", ["flac", "wav", "mp3"])
+@pytest.mark.parametrize("extension", ["flac", "mp3", "opus", "ogg"])
 def test_edits_add_little_to_a_buffer(tmp_path, extension):
     data = encode(signal(10 * RATE), extension)
     shard = write(tmp_path / "a.tar", tar_bytes((f"{n}.{extension}", data) for n in range(30)))
@@ -297,8 +298,22 @@ def test_edits_add_little_to_a_buffer(tmp_path, extension):
         return size
 
     clips = sa.WebDataset(shard)
-    added = held(clips.channels(2).speed([0.9]).windows(5)) - held(clips)
-    assert added / 60 < 3000
+    edited = clips.channels(2).speed([0.9]).crops(1, 5)
+    assert held(edited) < 1.1 * held(clips)
+    assert audio_of(edited.slice(1), extension)[0].shape == (2, 5 * RATE)
+
+
+@pytest.mark.parametrize("extension", ["mp3", "ogg", "webm"])
+def test_windows_of_a_lossy_recording_are_slices_of_at_most_two_decodes(
+    extension, tmp_path, monkeypatch
+):
+    path = tmp_path / f"a.{extension}"
+    program("ffmpeg", "-i", "-", path, data=FLAC)
+    whole, decodes, decode = sa.load(path, mono=True)[0], [], _av._decode
+    monkeypatch.setattr(_av, "_decode", lambda *args: decodes.append(1) or decode(*args))
+    windows = dataset({extension: path.read_bytes()}).channels(1).windows(0.3)
+    assert_close(np.concatenate(audio_of(windows, extension), axis=1), whole.numpy())
+    assert len(decodes) <= 2
 
 
 @pytest.fixture(scope="module")
