@@ -17,7 +17,7 @@ from ..labels._excerpts import select
 from ..labels._match import Match, cut_columns_of
 from ..labels._names import parse_name
 from ..labels._options import Reading
-from ._offsets import OFFSET, SPEED, offset_at
+from ._offsets import OFFSET, SPEED
 from ._transforming import SampleClips
 
 _SAME_SECONDS = 0.002
@@ -100,18 +100,29 @@ class Recording(SampleClips):
                 "it states a span, but speed() has changed the clip's times. Put join() before "
                 "speed(), or pass segments=False."
             )
-        offsets = []
+        offsets: dict[str, float] = {}
 
         def cut_clip(clip: Clip) -> Clip:
-            part = select(cut, clip.meta, is_only_cut, match.names_source)
-            offsets.append(offset_at(self.members, part.frames.start, clip.meta))
-            if part.is_all_of(clip.meta):
-                return clip
-            if part.channels is not None:
-                clip = SomeChannels(clip, part.channels)
-            return Excerpt(clip, part.frames.start, len(part.frames))
+            excerpt, offset = excerpt_of(clip, cut, is_only_cut, match.names_source)
+            offsets.update(offset)
+            return excerpt
 
-        changed = self.transformed(cut_clip)
-        if cut.start is not None and offsets:
-            changed[OFFSET] = offsets[0]
-        return changed
+        return self.transformed(cut_clip) | offsets
+
+
+def excerpt_of(
+    clip: Clip, cut: Cut, is_only_cut: bool, names_source: bool = False
+) -> tuple[Clip, dict[str, float]]:
+    """The arguments are those of `select`.
+
+    Returns:
+        The part, which is the clip itself if the cut leaves all of it. And, if the cut states a
+        span, the member that tells a sample its offset.
+    """
+    part = select(cut, clip.meta, is_only_cut, names_source)
+    offset = {} if cut.start is None else {OFFSET: part.frames.start / clip.meta.sample_rate}
+    if part.is_all_of(clip.meta):
+        return clip, offset
+    if part.channels is not None:
+        clip = SomeChannels(clip, part.channels)
+    return Excerpt(clip, part.frames.start, len(part.frames)), offset

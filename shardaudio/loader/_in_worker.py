@@ -1,10 +1,14 @@
-"""What runs in a worker, and the messages that it sends."""
+"""How a worker starts, what runs in it, and the messages that it sends."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import errno
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +18,20 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ..engine._closures import PicklesClosures
 from ..engine._epoch import SharedNumbers
-from ..engine._saved_ids import for_sending
+from ..engine._ids import for_sending
 from ..engine._scope import Scope
-from ..errors import ShardAudioError
+from ..errors import ShardAudioError, StorageError
 from ..runner._pipeline import Pipeline
 from ..runner._states import WorkersState
 from ..stages._batched import Batched
-from ..storage._retry_stats import servers_heard
+from ..storage._access import servers_heard
 
 _WHOLE_EVERY = 256  # A whole state lets the main process drop the patches before it.
+
+_MORE_ROOM = (
+    "Free or enlarge /dev/shm (docker run --shm-size, or an emptyDir of medium Memory in "
+    "Kubernetes), or use fewer workers."
+)
 
 
 @dataclass(slots=True)
@@ -48,51 +57,26 @@ class Message(NamedTuple):
     info: BatchInfo
 
 
-class _ScopeNumbers(NamedTuple):
-    epoch: int
-    pass_number: int
-    set_epoch_time: int
-    version: int
-    split_epoch: int
-    may_split: int
-    is_unsplit: int
-    group_rank: int
-    group_size: int
-
-
 class SharedScope(SharedNumbers):
     """What workers need of the loader's scope. Persistent ones see it change."""
 
+    _FIELDS = ("epoch", "set_epoch_time", "version", "split_epoch", "may_split", "is_unsplit")
+
     def __init__(self) -> None:
-        super().__init__(len(_ScopeNumbers._fields))
+        super().__init__(3 + len(self._FIELDS))
 
     def set(self, scope: Scope) -> None:
-        group_rank, group_size = scope.in_group or (0, 0)
-        self.numbers[:] = _ScopeNumbers(
-            scope.epoch or 0,
-            scope.passes[-1],
-            scope.set_epoch_time,
-            scope.version,
-            scope.split_epoch,
-            scope.may_split,
-            scope.is_unsplit,
-            group_rank,
-            group_size,
-        )
+        fields = [getattr(scope, name) or 0 for name in self._FIELDS]
+        self.numbers[:] = scope.passes[-1], *(scope.in_group or (0, 0)), *fields
 
     def get(self, is_endless: bool) -> Scope:
-        shared = _ScopeNumbers(*self.numbers)
+        pass_number, group_rank, group_size, *fields = self.numbers
         return Scope(
-            shared.epoch,
-            set_epoch_time=shared.set_epoch_time,
-            passes=(shared.pass_number,),
+            **dict(zip(self._FIELDS, fields, strict=True)),
+            passes=(pass_number,),
             is_endless=is_endless,
-            version=shared.version,
-            split_epoch=shared.split_epoch,
-            rank_shift=shared.pass_number if is_endless else 0,
-            in_group=(shared.group_rank, shared.group_size) if shared.group_size else None,
-            may_split=bool(shared.may_split),
-            is_unsplit=bool(shared.is_unsplit),
+            rank_shift=pass_number if is_endless else 0,
+            in_group=(group_rank, group_size) if group_size else None,
         )
 
 
@@ -132,7 +116,9 @@ class WorkerDataset(PicklesClosures, IterableDataset[Message]):
                 state = for_sending(batches.get_state(is_patch))
                 info = BatchInfo(worker, *stats.take(), samples, state, is_patch)
                 yield Message([self._finish(batch)], info)
-        except ShardAudioError as error:
+        except Exception as error:  # A built-in name: Python may clear ours before it closes this.
+            if not isinstance(error, ShardAudioError):
+                raise
             # DataLoader would rebuild it from its message, without `url` and `member`.
             trace = traceback.format_exc() if self._has_workers else ""
             yield Message([], BatchInfo(worker, *stats.take(), error=error, trace=trace))
@@ -178,3 +164,67 @@ class StartWorker(NamedTuple):
         object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
+
+
+class Send(PicklesClosures):
+    """A `collate_fn` for workers, which makes a batch that cannot leave its worker an error.
+
+    A worker's queue pickles in a thread that prints what goes wrong and drops the batch. The main
+    process would wait for that batch for ever.
+    """
+
+    def __init__(self, collate: Callable[[Any], Any] | None = None) -> None:
+        self._collate = collate
+
+    def __call__(self, values: Any) -> Any:
+        batch = values if self._collate is None else self._collate(values)
+        return batch if get_worker_info() is None else _Sent(batch)
+
+
+@dataclass(frozen=True, slots=True)
+class _Unsent:
+    error: StorageError
+
+
+def receive(batch: Any) -> Any:
+    """The main process's side of `Send`."""
+    if type(batch) is _Unsent:
+        raise copy.copy(batch.error)  # The error itself would form a cycle with its traceback.
+    return batch
+
+
+class _Sent:
+    """Arrives as the batch, or as an `_Unsent`."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            data = ForkingPickler.dumps(self._batch)
+        except Exception as cause:
+            data = ForkingPickler.dumps(_Unsent(_failure(cause)))
+        return ForkingPickler.loads, (bytes(data),)
+
+
+def _failure(cause: Exception) -> StorageError:
+    advice = "Let batches hold only what can be pickled, and check the limit on open files."
+    if isinstance(cause, RuntimeError) and "file" in str(cause):
+        advice = f"Tensors travel in shared memory, which may be full. {_MORE_ROOM}"
+    return StorageError(f"A worker cannot send a batch ({cause}). {advice}")
+
+
+@contextlib.contextmanager
+def starting_workers() -> Iterator[None]:
+    """Their queues' locks lie in shared memory too."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise StorageError(f"Workers cannot start: shared memory is full. {_MORE_ROOM}") from error
+
+
+def generator_for_workers(seed: int) -> torch.Generator:
+    """DataLoader draws its workers' seed on the default device, and needs a generator there."""
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)

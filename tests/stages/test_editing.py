@@ -151,6 +151,12 @@ def test_an_offset_after_speed_is_in_seconds_of_the_recording(form):
     assert [(w["__offset__"], w["__speed__"]) for w in windows] == [(n, 1.25) for n in range(3)]
 
 
+def test_windows_of_a_loose_files_segment_count_from_the_file(tmp_path):
+    write(tmp_path / "x.flac", FLAC)
+    manifest = write(tmp_path / "rows.csv", b"file,offset,duration\nx.flac,1,1\n")
+    assert [window["__offset__"] for window in sa.Files(manifest).windows(0.5)] == [1, 1.5]
+
+
 def test_segments_cannot_be_cut_after_speed(tmp_path):
     manifest = write(tmp_path / "rows.csv", b"file,offset,duration\nx.flac,1,1\n")
     with pytest.raises(sa.SampleError, match=r"Put join\(\) before speed"):

@@ -14,7 +14,7 @@ from support.server import Fault, Server
 from support.shards import members_of, tar_bytes, zip_bytes
 
 import shardaudio as sa
-from shardaudio.storage import _budget
+from shardaudio.storage import _access
 from shardaudio.storage._access import Access
 from shardaudio.storage.remote import _retry
 from shardaudio.storage.remote._failures import HttpStatusError
@@ -203,7 +203,7 @@ def test_only_a_strong_etag_is_trusted_to_join_ranges(version, replacement, cach
 
 
 def test_the_pieces_of_a_large_blend_are_not_joined_under_a_weak_etag(monkeypatch):
-    monkeypatch.setattr(_budget, "MOST_STREAMS", 1)  # so that no shard has a stream
+    monkeypatch.setattr(_access, "MOST_STREAMS", 1)  # so that no shard has a stream
 
     def replace_after_one_piece(request):
         if len(server.gets) > 1:
@@ -306,7 +306,9 @@ def test_a_shard_is_written_to_a_url_that_ceph_signed():
 
 
 @pytest.mark.parametrize("protocol", ["http", "s3"])
-def test_a_retry_after_beyond_the_budget_is_waited_out(protocol, caplog):
+def test_a_retry_after_beyond_the_budget_is_waited_out(protocol, caplog, monkeypatch):
+    monkeypatch.setattr(_retry, "BUDGET_TIMEOUTS", 0)
+
     def faults(request):
         times.append(time.monotonic())
         return None if times[1:] else Fault(429, headers=[("Retry-After", "2")])
@@ -314,7 +316,7 @@ def test_a_retry_after_beyond_the_budget_is_waited_out(protocol, caplog):
     times = []
     with Remote(protocol, {"a.tar": TAR}) as remote:
         remote.server.faults = lambda r: faults(r) if r.path.endswith(".tar") else None
-        assert members_of(remote.dataset("a.tar", timeout=0.33)) == MEMBERS
+        assert members_of(remote.dataset("a.tar")) == MEMBERS
     assert times[1] - times[0] >= 2
     assert [r.levelno for r in caplog.records if "retrying" in r.message] == [logging.WARNING]
 
