@@ -30,7 +30,7 @@ from .pipelines import Batch
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples/recipes"))
 asr = importlib.import_module("asr")
 
-FACTORS, MAX_SECONDS, REPEATS = [0.9, 1.0, 1.1], 100, 2
+FACTORS, MAX_SECONDS = [0.9, 1.0, 1.1], 100
 LHOTSE, WITH_OUR_STEPS = "Lhotse Shar", "Lhotse Shar, then the recipe's own torch code"
 UNEDITED = "the plain buffer"
 _STEPS = "add_sounds", "reverberate", "add_noise", "filter_banks", "spec_augment"
@@ -95,7 +95,7 @@ def _is_sped(clip: np.ndarray, whole: np.ndarray) -> bool:
     return abs(len(clip) - len(expected)) <= 1 and error < 0.3
 
 
-def _check_features(corpus: Corpus, batches: Iterable[Batch]) -> None:
+def _check_features(corpus: Corpus, repeats: int, batches: Iterable[Batch]) -> None:
     keys = []
     for batch in batches:
         _require(batch["banks"].shape[2] == 80 and batch["banks"].isfinite().all(), "bad features")
@@ -103,22 +103,20 @@ def _check_features(corpus: Corpus, batches: Iterable[Batch]) -> None:
             keys.append(key := label["id"])
             misses = (abs(100 * corpus.seconds[key] / factor - frames) for factor in FACTORS)
             _require(min(misses) < 3, f"clip {key} has the wrong length")
-    _require_each(keys, corpus, REPEATS)
+    _require_each(keys, corpus, repeats)
 
 
-def speed(corpora: Corpora) -> list[Contender]:
+def speed(corpora: Corpora, repeats: int) -> list[Contender]:
     corpus = corpora.flac
-    fields, check = (
-        pipelines.shar_fields(corpus, REPEATS),
-        checks.of_batches(corpus, REPEATS, _is_sped),
-    )
+    fields = pipelines.shar_fields(corpus, repeats)
+    check = checks.of_batches(corpus, repeats, _is_sped)
     return [
-        Contender("shardaudio", _sped(corpus.shards * REPEATS).__iter__, check),
+        Contender("shardaudio", _sped(corpus.shards * repeats).__iter__, check),
         Contender(LHOTSE, functools.partial(_lhotse_batches, fields), check),
     ]
 
 
-def whole_recipe(corpora: Corpora) -> list[Contender]:
+def whole_recipe(corpora: Corpora, repeats: int) -> list[Contender]:
     corpus, rng = corpora.flac, np.random.default_rng(0)
     decay = np.logspace(0, -3, RATE // 2)
     responses = [encode(rng.normal(0, 0.1, len(decay)) * decay, RATE, "WAV") for _ in range(16)]
@@ -126,17 +124,15 @@ def whole_recipe(corpora: Corpora) -> list[Contender]:
     rooms = Corpus(corpus.folder / "rooms", "wav", responses)
     noises = Corpus(corpus.folder / "noises", "flac", [encode(b, RATE, "FLAC") for b in babble])
     sounds = [sa.Shards(each.shards, index_dir=each.folder, workers=1) for each in (noises, rooms)]
-    fields, batches = (
-        pipelines.shar_fields(corpus, REPEATS),
-        asr.make_batches(corpus.shards * REPEATS, *sounds),
-    )
+    fields = pipelines.shar_fields(corpus, repeats)
+    batches = asr.make_batches(corpus.shards * repeats, *sounds)
 
     def with_our_steps() -> Iterator[Batch]:
         seeded = ({**batch, "__seed__": n} for n, batch in enumerate(_lhotse_batches(fields)))
         return _with_features(asr.add_sounds(batch, *sounds) for batch in seeded)
 
     _print_shares(lambda: _with_features(batches))
-    check = functools.partial(_check_features, corpus)
+    check = functools.partial(_check_features, corpus, repeats)
     return [
         Contender("shardaudio", lambda: _with_features(batches), check),
         Contender(LHOTSE, functools.partial(_lhotse_recipe, fields, noises, rooms), check),

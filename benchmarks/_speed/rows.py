@@ -172,13 +172,18 @@ def shuffle(corpora: Corpora) -> Row:
     return Row(title, sum(corpus.seconds), contenders, memory_targets={"webdataset": 1})
 
 
-def _recipe(
-    title: str, make: Callable[..., list[Contender]], least: float, corpora: Corpora
-) -> Row:
+def speed(corpora: Corpora) -> Row:
+    corpus, repeats = corpora.flac, 2
+    contenders = [*recipes.speed(corpora, repeats), _batch_floor(corpus, corpus.seconds, repeats)]
+    title, seconds = "FLAC with speed perturbation, to buckets", sum(corpus.seconds) * repeats
+    return Row(title, seconds, contenders, {recipes.LHOTSE: 6}, most_rounds=9)
+
+
+def recipe(corpora: Corpora) -> Row:
     corpus = corpora.flac
-    contenders = [*make(corpora), _batch_floor(corpus, corpus.seconds, recipes.REPEATS)]
-    seconds = sum(corpus.seconds) * recipes.REPEATS
-    return Row(title, seconds, contenders, {recipes.LHOTSE: least}, most_rounds=3)
+    contenders = [*recipes.whole_recipe(corpora, 1), _batch_floor(corpus, corpus.seconds, 1)]
+    title = "The whole speech recipe"
+    return Row(title, sum(corpus.seconds), contenders, {recipes.LHOTSE: 3}, most_rounds=3)
 
 
 def edited(corpora: Corpora) -> Row:
@@ -212,6 +217,6 @@ ROWS: dict[str, Callable[[Corpora], Row]] = {
     "threads": threads,
     "shuffle": shuffle,
     "edited": edited,
-    "speed": functools.partial(_recipe, "FLAC with speed, to buckets", recipes.speed, 6),
-    "recipe": functools.partial(_recipe, "The whole speech recipe", recipes.whole_recipe, 3),
+    "speed": speed,
+    "recipe": recipe,
 }

@@ -34,7 +34,7 @@ def edit_each(
         require_dict(sample, name)
         try:
             clips = SampleClips(sample)
-            if not clips.clips:
+            if not clips.fields:
                 raise unsuitable(
                     sample,
                     None,

@@ -11,6 +11,7 @@ import numpy as np
 from webdataset import reraise_exception
 
 from ..audio._transforms import Speed
+from ..decoding._lazy import as_sample
 from ..decoding._offsets import SPEED
 from ..decoding._transforming import SampleClips
 from ..engine._random import draw_for
@@ -52,7 +53,10 @@ class SpeedPerturbation(Stage):
 
         def perturbed(clips: SampleClips) -> list[dict[str, Any]]:
             factor = self._factors[int(draw_for(key, context.current_id) * len(self._factors))]
-            sample = whole(clips, lambda clip: clip if factor == 1 else Speed(clip, factor))
+            if factor == 1:  # Its clips need not even be opened.
+                sample = as_sample(dict(clips.members))
+            else:
+                sample = whole(clips, lambda clip: Speed(clip, factor))
             sample[SPEED] = float(sample.get(SPEED) or 1) * float(factor)
             return [sample]
 

@@ -246,7 +246,7 @@ def test_channels(form, stored, asked, expected):
         (sa.channels, [[2]], {"flac": FLAC}, r"x\.flac.*no channel 2"),
         (sa.channels, [3], {"flac": FLAC}, r"x\.flac.*channels\(\[0, 1\]\)"),
         (sa.speed, [[0.9]], {"txt": b"a"}, "finds no audio"),
-        (sa.windows, [1], {"wave": None}, "finds no audio"),
+        (sa.windows, [1], {"samples": [0.5]}, "finds no audio"),
         (sa.crops, [2, 0.1], {"flac": encode(signal(99_000)), "wav": encode(signal(9))}, "stem"),
     ],
 )
