@@ -19,6 +19,7 @@ from .pipelines import BATCH_SIZE, CROP_SECONDS
 OURS, FLOOR, FASTEST = "shardaudio", "floor", "the fastest peer"
 WITH_SOUNDFILE, WITH_MINIAUDIO = "webdataset with soundfile", "webdataset with miniaudio"
 TWO_THREADS, TWO_PROCESSES = f"{OURS}, `threads=2`", f"{OURS}, two processes"
+_CONVERTED_REPEATS = 4  # so that a pass is more than the two batches whose memory is new
 LONG_PASS = 8  # repeats of the corpus, so that starting workers is a small part
 
 
@@ -117,12 +118,15 @@ def workers(corpora: Corpora) -> Row:
 def converted(title: str, form: Form, rate: int, target: float, corpora: Corpora) -> Row:
     """Batches at `rate`, from a corpus that is stored in another form."""
     corpus, decode = corpora.wideband(form), decoders.as_mono_at(rate)
-    check = checks.of_batches(corpus, 1, checks.is_close, decode)
-    contenders = _on_each_path(pipelines.ours(corpus.shards, sample_rate=rate).__iter__, check)
-    peer = pipelines.with_webdataset(corpus.shards, form.extension, decode)
+    check = checks.of_batches(corpus, _CONVERTED_REPEATS, checks.is_close, decode)
+    urls = corpus.shards * _CONVERTED_REPEATS
+    contenders = _on_each_path(pipelines.ours(urls, sample_rate=rate).__iter__, check)
+    peer = pipelines.with_webdataset(urls, form.extension, decode)
     contenders.append(Contender(WITH_SOUNDFILE, peer.__iter__, check))
-    contenders.append(_batch_floor(corpus, [each * rate / RATE for each in corpus.seconds], 1))
-    return Row(title, sum(corpus.seconds), contenders, {WITH_SOUNDFILE: target}, most_rounds=7)
+    widths = [seconds * rate / RATE for seconds in corpus.seconds]
+    contenders.append(_batch_floor(corpus, widths, _CONVERTED_REPEATS))
+    seconds = sum(corpus.seconds) * _CONVERTED_REPEATS
+    return Row(title, seconds, contenders, {WITH_SOUNDFILE: target}, most_rounds=5)
 
 
 def undecoded(corpora: Corpora) -> Row:

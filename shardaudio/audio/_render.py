@@ -160,11 +160,13 @@ class Rendering:
         job.convert()
 
     def _job(self, clip: Clip, window: FrameWindow, out: Samples) -> ReadJob:
+        stored_rate, rate = clip.meta.sample_rate, self.rate(clip.meta)
         if isinstance(clip, Edit):
-            rate = self.rate(clip.meta)
             return clip.job(window.reader(clip.source), window.start, window.count, rate, out)
-        samples = self._as_stored(clip, window, out)
-        convert = functools.partial(self._convert, clip, samples, out)
+        if self._is_direct(clip, out):
+            return ReadJob(clip, window.start, out, window.reader(clip), _nothing)
+        samples = allocate(len(out) if clip.mixes_down else clip.meta.num_channels, window.count)
+        convert = functools.partial(resample_into, samples, stored_rate, rate, out)
         return ReadJob(clip, window.start, samples, window.reader(clip), convert)
 
     def _turns(self, parts: Sequence[Part]) -> Iterator[list[int]]:
@@ -175,7 +177,7 @@ class Rendering:
         for index, (clip, window, out) in enumerate(parts):
             if isinstance(clip, Edit):
                 clip = clip.source
-            elif self._is_direct(clip.meta, out):
+            elif self._is_direct(clip, out):
                 direct.append(index)
                 continue
             samples = window.count * clip.meta.num_channels
@@ -186,15 +188,11 @@ class Rendering:
             size += samples
         yield from filter(None, (turn, direct))
 
-    def _is_direct(self, meta: AudioMetaData, out: Samples) -> bool:
-        return self.sample_rate in (None, meta.sample_rate) and len(out) == meta.num_channels
+    def _is_direct(self, clip: Clip, out: Samples) -> bool:
+        """Whether the clip can be decoded into `out` itself."""
+        has_channels = len(out) == clip.meta.num_channels or clip.mixes_down
+        return has_channels and self.sample_rate in (None, clip.meta.sample_rate)
 
-    def _as_stored(self, clip: Clip, window: FrameWindow, out: Samples) -> Samples:
-        """Where to decode the window: into `out` itself, unless it needs converting."""
-        if self._is_direct(clip.meta, out):
-            return out
-        return allocate(clip.meta.num_channels, window.count)
 
-    def _convert(self, clip: Clip, samples: Samples, out: Samples) -> None:
-        if samples is not out:
-            resample_into(samples, clip.meta.sample_rate, self.rate(clip.meta), out)
+def _nothing() -> None:
+    pass
