@@ -10,7 +10,7 @@ import webdataset
 import shardaudio as sa
 from shardaudio.audio._backend import available_backends, backend
 
-from . import checks, decoders, parquet, pipelines
+from . import checks, decoders, parquet, pipelines, recipes
 from .corpora import RATE, SHARDS, SHUFFLE_BUFFER, Corpora, Corpus, Form
 from .floors import floor
 from .measure import Contender, Work
@@ -20,6 +20,7 @@ OURS, FLOOR, FASTEST = "shardaudio", "floor", "the fastest peer"
 WITH_SOUNDFILE, WITH_MINIAUDIO = "webdataset with soundfile", "webdataset with miniaudio"
 TWO_THREADS, TWO_PROCESSES = f"{OURS}, `threads=2`", f"{OURS}, two processes"
 FROM_TAR, WITH_DATASETS = f"{OURS}, from tar", "`datasets` with miniaudio"
+_CONVERTED_REPEATS = 4  # so that a pass is more than the two batches whose memory is new
 LONG_PASS = 8  # repeats of the corpus, so that starting workers is a small part
 
 
@@ -31,6 +32,8 @@ class Row:
     targets: dict[str, float] = field(default_factory=dict)
     """The least ratio to each peer, in audio per CPU second."""
     most_rounds: int = 1000
+    memory_targets: dict[str, float] = field(default_factory=dict)
+    """The least ratio of each peer's peak memory to ours."""
 
 
 def _on_each_path(work: Work, check: checks.Check) -> list[Contender]:
@@ -116,12 +119,15 @@ def workers(corpora: Corpora) -> Row:
 def converted(title: str, form: Form, rate: int, target: float, corpora: Corpora) -> Row:
     """Batches at `rate`, from a corpus that is stored in another form."""
     corpus, decode = corpora.wideband(form), decoders.as_mono_at(rate)
-    check = checks.of_batches(corpus, 1, checks.is_close, decode)
-    contenders = _on_each_path(pipelines.ours(corpus.shards, sample_rate=rate).__iter__, check)
-    peer = pipelines.with_webdataset(corpus.shards, form.extension, decode)
+    check = checks.of_batches(corpus, _CONVERTED_REPEATS, checks.is_close, decode)
+    urls = corpus.shards * _CONVERTED_REPEATS
+    contenders = _on_each_path(pipelines.ours(urls, sample_rate=rate).__iter__, check)
+    peer = pipelines.with_webdataset(urls, form.extension, decode)
     contenders.append(Contender(WITH_SOUNDFILE, peer.__iter__, check))
-    contenders.append(_batch_floor(corpus, [each * rate / RATE for each in corpus.seconds], 1))
-    return Row(title, sum(corpus.seconds), contenders, {WITH_SOUNDFILE: target}, most_rounds=7)
+    widths = [seconds * rate / RATE for seconds in corpus.seconds]
+    contenders.append(_batch_floor(corpus, widths, _CONVERTED_REPEATS))
+    seconds = sum(corpus.seconds) * _CONVERTED_REPEATS
+    return Row(title, seconds, contenders, {WITH_SOUNDFILE: target}, most_rounds=5)
 
 
 def from_parquet(title: str, write: parquet.Writer, corpora: Corpora) -> Row:
@@ -179,7 +185,28 @@ def shuffle(corpora: Corpora) -> Row:
         samples = library.WebDataset(corpus.shards, shardshuffle=False)
         shuffled = samples.shuffle(SHUFFLE_BUFFER, initial=SHUFFLE_BUFFER)
         contenders.append(Contender(name, shuffled.__iter__, checks.of_samples(corpus)))
-    return Row("A shuffle buffer of 1,000 FLAC clips", sum(corpus.seconds), contenders)
+    title = "A shuffle buffer of 1,000 FLAC clips"
+    return Row(title, sum(corpus.seconds), contenders, memory_targets={"webdataset": 1})
+
+
+def speed(corpora: Corpora) -> Row:
+    corpus, repeats = corpora.flac, 2
+    contenders = [*recipes.speed(corpora, repeats), _batch_floor(corpus, corpus.seconds, repeats)]
+    title, seconds = "FLAC with speed perturbation, to buckets", sum(corpus.seconds) * repeats
+    return Row(title, seconds, contenders, {recipes.LHOTSE: 6}, most_rounds=9)
+
+
+def recipe(corpora: Corpora) -> Row:
+    corpus = corpora.flac
+    contenders = [*recipes.whole_recipe(corpora, 1), _batch_floor(corpus, corpus.seconds, 1)]
+    title = "The whole speech recipe"
+    return Row(title, sum(corpus.seconds), contenders, {recipes.LHOTSE: 3}, most_rounds=3)
+
+
+def edited(corpora: Corpora) -> Row:
+    title = "That buffer after `channels`, `speed`, `windows` and `crops`"
+    seconds, least = sum(corpora.one_buffer.seconds), {recipes.UNEDITED: 0.91}
+    return Row(title, seconds, recipes.buffers(corpora), memory_targets=least, most_rounds=3)
 
 
 _CONVERTED = {
@@ -212,4 +239,7 @@ ROWS: dict[str, Callable[[Corpora], Row]] = {
     "crops": crops,
     "threads": threads,
     "shuffle": shuffle,
+    "edited": edited,
+    "speed": speed,
+    "recipe": recipe,
 }

@@ -12,9 +12,10 @@ import numpy as np
 from .._arguments import check_count, check_seconds
 from .._limits import UPSAMPLING
 from ..errors import AudioError
-from ._clip import AudioMetaData, Clip, Samples, check_decoded
+from ._clip import AudioMetaData, Clip, Samples, allocate, check_decoded, free_a_large_block
 from ._flac import read_together
 from ._resample import resample_into
+from ._transforms import Edit, ReadInto, ReadJob
 
 _LONGEST_TAIL_SECONDS = 5
 _SAMPLES_IN_A_TURN = 1 << 20
@@ -29,34 +30,13 @@ class FrameWindow:
     length: int
     is_random: bool = False
 
-    def read_into(self, clip: Clip, samples: Samples) -> None:
+    def reader(self, clip: Clip) -> ReadInto:
         """A random crop may seek. A window that the user has placed is exact."""
-        (clip.seek_into if self.is_random else clip.read_into)(self.start, samples)
+        return clip.seek_into if self.is_random else clip.read_into
 
 
 Part = tuple[Clip, FrameWindow, Samples]
 """A window of a clip, and the array that it goes into."""
-
-
-@functools.cache
-def _free_a_large_block() -> None:
-    """Until glibc has seen a large block freed, it returns each clip's memory to the system.
-
-    The next clip then pays a page fault for every 4 kB, which makes resampling 1.5 times as slow.
-    So the first decode frees one such block. Its pages are never touched.
-    """
-    np.empty(8 << 20, np.uint8)
-
-
-def _allocate(channels: int, frames: int) -> Samples:
-    _free_a_large_block()
-    try:
-        return np.empty((channels, frames), np.float32)
-    except MemoryError:
-        raise AudioError(
-            f"its {channels * frames:,} samples do not fit in the memory that is left. Decode a "
-            "part of it, with crop_seconds or num_frames."
-        ) from None
 
 
 def _check_reach(stems: Sequence[AudioMetaData], crop_seconds: float) -> None:
@@ -82,6 +62,11 @@ class Rendering:
 
     def __post_init__(self) -> None:
         check_count("sample_rate", self.sample_rate)
+        if not isinstance(self.mono, bool | np.bool_):
+            raise ValueError(
+                f"mono must be True or False, not {self.mono!r}. It averages all channels. To "
+                "pick one in a pipeline, use .channels([number])."
+            )
         check_seconds("crop_seconds", self.crop_seconds)
 
     def rate(self, meta: AudioMetaData) -> int:
@@ -145,38 +130,44 @@ class Rendering:
         return int(draw * (last + 1)) * meta.sample_rate // per_second
 
     def render(self, clip: Clip, window: FrameWindow) -> Samples:
-        out = _allocate(self.channels(clip.meta), window.length)
+        out = allocate(self.channels(clip.meta), window.length)
         self.render_into(clip, window, out)
         return out
 
     def render_all(self, parts: Sequence[Part]) -> dict[int, Exception]:
         """`render_into` for each, but FLAC clips share vector lanes. Returns errors, by index."""
-        _free_a_large_block()
+        free_a_large_block()
         errors: dict[int, Exception] = {}
         for indices in self._turns(parts):
             try:
-                stored = [self._as_stored(*parts[index]) for index in indices]
+                jobs = [self._job(*parts[index]) for index in indices]
             except AudioError as error:  # Memory has run out.
                 errors.update(dict.fromkeys(indices, error))
                 continue
-            reads = [
-                (parts[index][0], parts[index][1].start, samples)
-                for index, samples in zip(indices, stored, strict=True)
-            ]
-            unread = set(read_together(reads))
-            for number, (clip, _, samples) in enumerate(reads):
+            unread = set(read_together([job[:3] for job in jobs]))
+            for number, job in enumerate(jobs):
                 try:
                     if number in unread:
-                        parts[indices[number]][1].read_into(clip, samples)
-                    self._convert(clip, samples, parts[indices[number]][2])
+                        job.read(job.start, job.samples)
+                    job.convert()
                 except Exception as error:
                     errors[indices[number]] = error
         return errors
 
     def render_into(self, clip: Clip, window: FrameWindow, out: Samples) -> None:
-        samples = self._as_stored(clip, window, out)
-        window.read_into(clip, samples)
-        self._convert(clip, samples, out)
+        job = self._job(clip, window, out)
+        job.read(job.start, job.samples)
+        job.convert()
+
+    def _job(self, clip: Clip, window: FrameWindow, out: Samples) -> ReadJob:
+        stored_rate, rate = clip.meta.sample_rate, self.rate(clip.meta)
+        if isinstance(clip, Edit):
+            return clip.job(window.reader(clip.source), window.start, window.count, rate, out)
+        if self._is_direct(clip, out):
+            return ReadJob(clip, window.start, out, window.reader(clip), _nothing)
+        samples = allocate(len(out) if clip.mixes_down else clip.meta.num_channels, window.count)
+        convert = functools.partial(resample_into, samples, stored_rate, rate, out)
+        return ReadJob(clip, window.start, samples, window.reader(clip), convert)
 
     def _turns(self, parts: Sequence[Part]) -> Iterator[list[int]]:
         """Groups of parts whose samples stay in the processor's cache until they are converted."""
@@ -184,7 +175,9 @@ class Rendering:
         turn: list[int] = []
         size = 0
         for index, (clip, window, out) in enumerate(parts):
-            if self._is_direct(clip.meta, out):
+            if isinstance(clip, Edit):
+                clip = clip.source
+            elif self._is_direct(clip, out):
                 direct.append(index)
                 continue
             samples = window.count * clip.meta.num_channels
@@ -195,15 +188,11 @@ class Rendering:
             size += samples
         yield from filter(None, (turn, direct))
 
-    def _is_direct(self, meta: AudioMetaData, out: Samples) -> bool:
-        return self.sample_rate in (None, meta.sample_rate) and len(out) == meta.num_channels
+    def _is_direct(self, clip: Clip, out: Samples) -> bool:
+        """Whether the clip can be decoded into `out` itself."""
+        has_channels = len(out) == clip.meta.num_channels or clip.mixes_down
+        return has_channels and self.sample_rate in (None, clip.meta.sample_rate)
 
-    def _as_stored(self, clip: Clip, window: FrameWindow, out: Samples) -> Samples:
-        """Where to decode the window: into `out` itself, unless it needs converting."""
-        if self._is_direct(clip.meta, out):
-            return out
-        return _allocate(clip.meta.num_channels, window.count)
 
-    def _convert(self, clip: Clip, samples: Samples, out: Samples) -> None:
-        if samples is not out:
-            resample_into(samples, clip.meta.sample_rate, self.rate(clip.meta), out)
+def _nothing() -> None:
+    pass

@@ -179,7 +179,7 @@ class _BlockReader(ShardReader):
                 if field in sample:
                     raise SampleError(f"its sample already has the field {field!r}. Rename it.")
                 if item.span and not number:
-                    sample[field] = _segment(self._recording(url, field, held), item.span)
+                    sample |= _segment(self._recording(url, field, held), field, item.span)
                     is_lazy = isinstance(sample[field], LazyAudio)
                 else:
                     sample[field] = self._files.read(url)
@@ -228,10 +228,10 @@ def _main_url(item: Item) -> str:
     return next(clips, item.parts[0]).url
 
 
-def _segment(recording: _OpenRecording, span: RowCut) -> bytes | LazyAudio:
+def _segment(recording: _OpenRecording, field: str, span: RowCut) -> dict[str, Any]:
     source, clip = recording
-    excerpt = excerpt_of(clip, span.cut, span.is_only_cut)
-    return source.read(0, source.size) if excerpt is clip else LazyAudio(excerpt)
+    excerpt, offset = excerpt_of(clip, span.cut, span.is_only_cut)
+    return {field: source.read(0, source.size) if excerpt is clip else LazyAudio(excerpt), **offset}
 
 
 def _naming_row(error: Exception, item: Item) -> Exception:

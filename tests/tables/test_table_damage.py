@@ -3,6 +3,7 @@
 import contextlib
 import io
 import random
+import struct
 import tracemalloc
 
 import pyarrow as pa
@@ -53,6 +54,14 @@ def test_any_cut_is_a_truncation_after_whole_rows(form, tmp_path):
         assert [(type(error), error.url) for error in errors] == [(sa.TruncatedShardError, url)]
     with pytest.raises(sa.TruncatedShardError):
         sa.Shards(url)
+
+
+def test_a_struct_that_is_longer_than_its_fields_does_not_abort(tmp_path):
+    node = struct.pack("<qq", len(ROWS), 0)
+    data = arrow_bytes([{"audio": row["audio"]} for row in ROWS])
+    data = data.replace(3 * node, node + struct.pack("<qq", -1, 0) + node)
+    with pytest.raises(sa.ShardError, match="damaged"):
+        list(sa.WebDataset(write(tmp_path / "a", data)))
 
 
 def test_two_joined_streams_do_not_pass_for_the_first(tmp_path):

@@ -138,6 +138,7 @@ def test_shards_serves_threads_and_notices_a_new_file(urls):
     shards = sa.Shards(urls)
     with ThreadPoolExecutor(4) as pool:
         assert contents(pool.map(shards.__getitem__, KEYS * 3)) == samples_for(ROWS) * 3
+    assert sorted(contents(shards.stream()), key=lambda it: it["__key__"]) == samples_for(ROWS)
     assert shards.durations.tolist() == [(160 + 16 * n) / 16000 for n in range(24)]
     assert json.load(shards.open("u003", "meta")) == {"id": "u003", "text": "café 3"}
     assert sa.Shards(urls, "audio", key_column="text")["café 3"]["flac"][0].shape == (1, 208)

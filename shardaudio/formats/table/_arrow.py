@@ -247,6 +247,7 @@ def _parse(stream: bytes | pa.Buffer, columns: Projection) -> pa.RecordBatch:
     """The one record batch of a stream, with the wanted columns and paths."""
     reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
     whole = reader.read_next_batch()
+    whole.validate()  # Without this, taking a field from a damaged struct aborts the process.
     batch = whole.select(columns.values + columns.blobs)
     for name in columns.paths:
         batch = batch.append_column(name, whole[name].field("path"))
