@@ -59,7 +59,7 @@ class Permute(Shuffle):
     ) -> Iterator[Any]:
         key = context.key("permute", len(context.before))
         for shard in itertools.islice(inputs, 1):  # The list's first shard stands for all.
-            first, step, _ = shard.get(SPAN, Span())
+            first, step, *_ = shard.get(SPAN, Span())
             yield from self.recall(context, [(context.current_id, first, step, key)])
 
     def recall(self, context: Context, ids: Sequence[Id]) -> Iterator[Any]:
