@@ -183,7 +183,7 @@ def _lz4(codec: str, read: Read, stored_size: int, size: int) -> Iterator[Piece]
         return
     at, window = 0, b""
     while at < stored_size:
-        literals, match, at = _lz4_token(read, at)
+        literals, match, at = _lz4_token(read, at, stored_size)
         while literals > PIECE_BYTES or (literals and at + literals >= stored_size):
             piece = read(at, min(literals, PIECE_BYTES))
             yield piece, None
@@ -204,14 +204,15 @@ def _lz4(codec: str, read: Read, stored_size: int, size: int) -> Iterator[Piece]
         at, window = at + used, unpacked[-_WINDOW_BYTES:]
 
 
-def _lz4_token(read: Read, at: int) -> tuple[int, int, int]:
+def _lz4_token(read: Read, at: int, stop: int) -> tuple[int, int, int]:
     """The number of literals, the match's half of the token, and where the literals start."""
     literals, match = divmod(read(at, 1)[0], 16)
-    is_longer = literals == 15
-    while is_longer:
-        at += 1
-        literals += (byte := read(at, 1)[0])
-        is_longer = byte == 255
+    byte = 255 if literals == 15 else 0
+    while byte == 255:
+        data = read(at + 1, min(1024, stop - at - 1))
+        count = len(data[:-1]) - len(data[:-1].lstrip(b"\xff"))
+        byte = data[count]
+        at, literals = at + count + 1, literals + 255 * count + byte
     return literals, match, at + 1
 
 
