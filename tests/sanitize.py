@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g1 -DNO_UNROLLING"
-NAMES = ["flac", "flac_kernel", "mp3_kernel", "resample", "ogg_scan", "binding"]
+NAMES = ["flac", "flac_kernel", "mp3_kernel", "resample", "ogg_scan", "binding", "tar_header"]
 TESTS = [ROOT / f"tests/audio/test_{name}.py" for name in NAMES]
 LEFT_OUT = "soundfile or full_scale"  # The first runs none of our C, and the second is too slow.
 

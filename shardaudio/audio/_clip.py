@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,7 @@ class AudioMetaData:
         return repr(self).replace("'", "")
 
 
-class Clip(ABC):
+class Clip:  # An ABC would make each `isinstance` ten times as slow.
     """Each format has a subclass, and so has each lazy transform (_transforms.py).
 
     `meta.num_frames` is safe to allocate for: it never rests on a header's claim alone.
@@ -62,10 +62,10 @@ class Clip(ABC):
         """The stored values of an integer WAV file; None for every other format."""
         return None
 
-    def check_length(self) -> None:  # noqa: B027
+    def check_length(self) -> None:
         """Raise if the file's end contradicts its header, without decoding the rest."""
 
-    def shrink(self) -> None:  # noqa: B027
+    def shrink(self) -> None:
         """Let go of samples that can be decoded again, because the clip will wait in a buffer."""
 
 
@@ -98,7 +98,7 @@ def free_a_large_block() -> None:
     The next clip then pays a page fault for every 4 kB, which makes resampling 1.5 times as slow.
     So the first decode frees one such block. Its pages are never touched.
     """
-    np.empty(8 << 20, np.uint8)
+    np.empty(30 << 20, np.uint8)
 
 
 def allocate(channels: int, frames: int, dtype: DTypeLike = np.float32) -> Samples:

@@ -59,3 +59,8 @@ def resample(
 
 def convert_pcm16(data: bytes | memoryview, out: NDArray[Any], /) -> None:
     """From int16 in the processor's byte order to float32 in [-1, 1), of shape [1, count]."""
+
+def read_tar_header(data: bytes, at: int, verify: bool, /) -> tuple[str, int, int] | None:
+    """The path, type flag and size of the header at this offset. None if it is cut or unusual, or
+    if it is to `verify` the checksum and that is wrong.
+    """

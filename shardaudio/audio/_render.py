@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -138,61 +138,42 @@ class Rendering:
         """`render_into` for each, but FLAC clips share vector lanes. Returns errors, by index."""
         free_a_large_block()
         errors: dict[int, Exception] = {}
-        for indices in self._turns(parts):
+        turn: dict[int, ReadJob] = {}
+        held = 0
+        for index, (clip, window, out) in enumerate(parts):
             try:
-                jobs = [self._job(*parts[index]) for index in indices]
-            except AudioError as error:  # Memory has run out.
-                errors.update(dict.fromkeys(indices, error))
+                turn[index] = job = self._job(clip, window, out)
+            except AudioError as error:
+                errors[index] = error
                 continue
-            unread = set(read_together([job[:3] for job in jobs]))
-            for number, job in enumerate(jobs):
-                try:
-                    if number in unread:
-                        job.read(job.start, job.samples)
-                    job.convert()
-                except Exception as error:
-                    errors[indices[number]] = error
-        return errors
+            held += 0 if job.samples is out else job.samples.size
+            if held > _SAMPLES_IN_A_TURN:  # They are converted while they are in the cache.
+                errors |= _run_together(turn)
+                turn, held = {}, 0
+        return errors | _run_together(turn)
 
     def render_into(self, clip: Clip, window: FrameWindow, out: Samples) -> None:
-        job = self._job(clip, window, out)
-        job.read(job.start, job.samples)
-        job.convert()
+        self._job(clip, window, out).run()
 
     def _job(self, clip: Clip, window: FrameWindow, out: Samples) -> ReadJob:
         stored_rate, rate = clip.meta.sample_rate, self.rate(clip.meta)
         if isinstance(clip, Edit):
             return clip.job(window.reader(clip.source), window.start, window.count, rate, out)
-        if self._is_direct(clip, out):
-            return ReadJob(clip, window.start, out, window.reader(clip), _nothing)
-        samples = allocate(len(out) if clip.mixes_down else clip.meta.num_channels, window.count)
+        channels = len(out) if clip.mixes_down else clip.meta.num_channels
+        if rate == stored_rate and len(out) == channels:
+            return ReadJob(clip, window.start, out, window.reader(clip), None)
+        samples = allocate(channels, window.count)
         convert = functools.partial(resample_into, samples, stored_rate, rate, out)
         return ReadJob(clip, window.start, samples, window.reader(clip), convert)
 
-    def _turns(self, parts: Sequence[Part]) -> Iterator[list[int]]:
-        """Groups of parts whose samples stay in the processor's cache until they are converted."""
-        direct: list[int] = []
-        turn: list[int] = []
-        size = 0
-        for index, (clip, window, out) in enumerate(parts):
-            if isinstance(clip, Edit):
-                clip = clip.source
-            elif self._is_direct(clip, out):
-                direct.append(index)
-                continue
-            samples = window.count * clip.meta.num_channels
-            if turn and size + samples > _SAMPLES_IN_A_TURN:
-                yield turn
-                turn, size = [], 0
-            turn.append(index)
-            size += samples
-        yield from filter(None, (turn, direct))
 
-    def _is_direct(self, clip: Clip, out: Samples) -> bool:
-        """Whether the clip can be decoded into `out` itself."""
-        has_channels = len(out) == clip.meta.num_channels or clip.mixes_down
-        return has_channels and self.sample_rate in (None, clip.meta.sample_rate)
-
-
-def _nothing() -> None:
-    pass
+def _run_together(jobs: dict[int, ReadJob]) -> dict[int, Exception]:
+    """Returns the errors, under their jobs' numbers."""
+    unread = set(read_together([(job.clip, job.start, job.samples) for job in jobs.values()]))
+    errors = {}
+    for place, (number, job) in enumerate(jobs.items()):
+        try:
+            job.run(is_read=place not in unread)
+        except Exception as error:
+            errors[number] = error
+    return errors

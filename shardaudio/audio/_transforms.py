@@ -14,7 +14,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,8 @@ Rates: TypeAlias = tuple[int, int]
 """To resample from and to. Only their ratio matters."""
 
 
-class ReadJob(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class ReadJob:
     """The two steps that fill an array. Kept apart, they let many clips be decoded together."""
 
     clip: Clip
@@ -43,8 +44,14 @@ class ReadJob(NamedTuple):
     """Takes the clip's frames from `start` on."""
     read: ReadInto
     """Does that for this clip alone."""
-    convert: Callable[[], None]
-    """Makes the result of `samples`."""
+    convert: Callable[[], None] | None
+    """Makes the result of `samples`, unless they are the result."""
+
+    def run(self, is_read: bool = False) -> None:
+        if not is_read:
+            self.read(self.start, self.samples)
+        if self.convert:
+            self.convert()
 
 
 class Transform(Clip):
@@ -96,9 +103,7 @@ class Edit(Transform):
             self._audible, self._mix = clip._audible, clip._mix
 
     def fill(self, read_source: ReadInto, start: int, out: Samples) -> None:
-        job = self.job(read_source, start, out.shape[1], self.meta.sample_rate, out)
-        job.read(job.start, job.samples)
-        job.convert()
+        self.job(read_source, start, out.shape[1], self.meta.sample_rate, out).run()
 
     def job(self, read: ReadInto, start: int, count: int, rate: int, out: Samples) -> ReadJob:
         """Gives `count` frames from `start` on at this rate, averaged if `out` has one channel."""
@@ -113,7 +118,7 @@ class Edit(Transform):
         first, stop, lead = _frames_needed(origin, rates, out.shape[1], audible)
         is_inside = audible.start <= first and stop <= audible.stop
         if rates[0] == rates[1] and not lead and is_inside and mix == _unmixed(channels):
-            return ReadJob(source, first, out, read, lambda: None)
+            return ReadJob(source, first, out, read, None)
         check_decoded(channels * (stop - first))
         samples = allocate(channels, stop - first, out.dtype)
         convert = functools.partial(_convert, samples, mix, rates, lead, out)

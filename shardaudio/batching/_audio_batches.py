@@ -12,6 +12,7 @@ import torch.utils.data
 from webdataset import reraise_exception
 
 from .._arguments import check_count, check_seconds
+from ..audio._clip import AudioMetaData, Clip
 from ..audio._render import Rendering
 from ..decoding._clips import find_field, open_field, open_other_clips
 from ..decoding._errors import require_dict, undecodable, unsuitable
@@ -200,21 +201,32 @@ class AudioBatches(StatefulStage[FormatState]):
         return row
 
     def _make_row(self, sample: dict[str, Any], id: Id, draw: float) -> BatchRow:
-        fields = [find_field(sample, name) for name in (self._field, *self._stems)]
+        field = find_field(sample, self._field)
+        if self._field is None:  # A sample with several clips was then refused.
+            track = self._track(sample, field, open_field(sample, field), draw, ())
+            return BatchRow(id, sample, (track,), {}, self._fit(sample, track))
+        fields = [field, *(find_field(sample, name) for name in self._stems)]
         clips = {field: open_field(sample, field) for field in fields}
-        if self._field is not None:  # Otherwise a sample with several clips was refused.
-            clips |= open_other_clips(sample, fields, encoded_only=not self._changes_clips)
+        clips |= open_other_clips(sample, fields, encoded_only=not self._changes_clips)
         metas = [clip.meta for clip in clips.values()] if len(clips) > 1 else ()
-        tracks = {}
-        for field, clip in clips.items():
-            try:
-                tracks[field] = Track(field, clip, self._rendering.crop(clip.meta, draw, metas))
-            except AudioError as error:
-                raise undecodable(sample, field, error) from error
+        tracks = {name: self._track(sample, name, clips[name], draw, metas) for name in clips}
         padded = [tracks[field] for field in fields]
         others = {field: track for field, track in tracks.items() if field not in fields}
-        width = max([self._fit(sample, track) for track in padded])
+        width = max(self._fit(sample, track) for track in padded)
         return BatchRow(id, sample, padded, others, width)
+
+    def _track(
+        self,
+        sample: dict[str, Any],
+        field: str,
+        clip: Clip,
+        draw: float,
+        stems: Sequence[AudioMetaData],
+    ) -> Track:
+        try:
+            return Track(field, clip, self._rendering.crop(clip.meta, draw, stems))
+        except AudioError as error:
+            raise undecodable(sample, field, error) from error
 
     def _fit(self, sample: dict[str, Any], track: Track) -> int:
         """The width that the track needs."""
@@ -245,7 +257,9 @@ class AudioBatches(StatefulStage[FormatState]):
                     continue
                 state.stop()
                 return
-            stored = [(clip.meta.sample_rate, clip.meta.num_channels) for _, clip, _ in row.tracks]
+            stored = []
+            for _, clip, _ in row.tracks:
+                stored.append((clip.meta.sample_rate, clip.meta.num_channels))
             if stored != suitable and (error := self._check_format(row, state)):
                 if not context.handle(self._handler, error):
                     state.stop()

@@ -149,9 +149,11 @@ class Collator:
         columns: dict[str, Any] = {"__key__": [None] * len(rows)}
         errors: dict[int, ShardAudioError] = {}
         for index, row in enumerate(rows):
-            padded = [track.field for track in row.tracks]
+            skipped = [*_NOT_MEMBERS]
+            for track in row.tracks:
+                skipped.append(track.field)
             for field, value in raw_members(row.sample).items():
-                if field in padded or field in _NOT_MEMBERS:
+                if field in skipped:
                     continue
                 if field not in columns:
                     columns[field] = [_PER_CLIP.get(field)] * len(rows)

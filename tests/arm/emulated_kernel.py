@@ -12,7 +12,7 @@ import sys
 
 import numpy as np
 
-DECODE_FLAC, WALK_MP3, DECODE_MP3, RESAMPLE, CONVERT_PCM16, SCAN_OGG = range(6)
+DECODE_FLAC, WALK_MP3, DECODE_MP3, RESAMPLE, CONVERT_PCM16, SCAN_OGG, READ_TAR_HEADER = range(7)
 
 
 @functools.cache
@@ -83,6 +83,11 @@ def convert_pcm16(data, out):
 def scan_ogg(data):
     numbers, buffers = _call(SCAN_OGG, [0, 0, 0], data, bytes(len(data)), bytes(2 * len(data)))
     return (buffers[1][: numbers[1]], buffers[2][: numbers[2]]) if numbers[0] else None
+
+
+def read_tar_header(data, at, verify):
+    (is_read, length, kind, size), (path,) = _call(READ_TAR_HEADER, [verify, 0, 0, 0], data[at:])
+    return (path[:length].decode("utf-8", "surrogateescape"), kind, size) if is_read else None
 
 
 sys.modules["shardaudio.audio._kernel"] = sys.modules[__name__]

@@ -12,7 +12,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 FLAGS = ["-std=c11", "-O3", "-ffp-contract=fast", "-fwrapv", "-static"]
-NAMES = ["flac", "flac_kernel", "mp3_kernel", "resample", "ogg_scan"]
+NAMES = ["flac", "flac_kernel", "mp3_kernel", "resample", "ogg_scan", "tar_header"]
 TOO_SLOW = "full_scale or librispeech or any_wrong_bit"  # Other tests run the same code.
 
 

@@ -9,6 +9,7 @@
 #include "../../shardaudio/audio/kernel/instruction_sets.h"
 #include "../../shardaudio/audio/kernel/ogg.h"
 #include "../../shardaudio/audio/kernel/pcm.h"
+#include "../../shardaudio/audio/kernel/tar.h"
 
 typedef struct {
     void *data;
@@ -71,8 +72,15 @@ static void scan_ogg(int64_t *n, buffer *b, size_t count) {
     n[2] = index.packet_count * sizeof *index.heads;
 }
 
+static void read_tar_header(int64_t *n, buffer *b, size_t count) {
+    tar_header header = {0};
+    n[0] = tar_read_header(b[0].data, n[0], &header);
+    n[1] = header.path_length, n[2] = header.kind, n[3] = header.size;
+    memcpy(b[0].data, header.path, header.path_length);
+}
+
 static void (*const functions[])(int64_t *, buffer *, size_t) = {
-    decode_flac, walk_mp3, decode_mp3, plan_and_resample, convert_pcm16, scan_ogg};
+    decode_flac, walk_mp3, decode_mp3, plan_and_resample, convert_pcm16, scan_ogg, read_tar_header};
 
 int main(void) {
     instruction_set found[MAX_INSTRUCTION_SETS];

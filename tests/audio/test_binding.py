@@ -2,6 +2,7 @@
 
 import random
 import sys
+import tarfile
 import threading
 import time
 from array import array
@@ -120,3 +121,10 @@ def test_other_threads_run_meanwhile(call):
     finally:
         sys.setswitchinterval(interval)
         thread.join()
+
+
+@pytest.mark.parametrize("at", [-1, 1, 512, 1 << 62])
+def test_a_tar_header_must_lie_within_the_data(at):
+    header = tarfile.TarInfo("a.wav").tobuf()
+    assert _kernel.read_tar_header(header, 0, True) == ("a.wav", ord("0"), 0)
+    assert _kernel.read_tar_header(header, at, False) is None

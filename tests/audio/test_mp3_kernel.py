@@ -124,11 +124,16 @@ def test_a_crop_equals_the_slice_bit_for_bit(rate, mode, instruction_set):
             assert decode(data, start, count).tobytes() == whole[:, start:][:, :count].tobytes()
 
 
-def test_one_channel_of_output_gets_the_average(instruction_set):
-    data = from_lame(44100, 2, "-b 64 -m j")
-    mixed = np.empty((1, 9000), np.float32)
+@pytest.mark.parametrize("rate", [44100, 24000])
+@pytest.mark.parametrize("mode", ["lame", "stereo", "ms", "both"])
+def test_one_channel_of_output_gets_the_average(rate, mode, instruction_set):
+    if mode == "lame":  # It changes between the two kinds of stereo.
+        data = from_lame(rate, 2, "-b 64 -m j")
+    else:
+        data = b"".join(random_frames(random.Random(4), rate, mode, 30))
+    mixed, both = np.empty((1, 9000), np.float32), decode(data, 700, 9000)
     probe(data).read_into(700, mixed)
-    np.testing.assert_allclose(mixed[0], decode(data, 700, 9000).mean(axis=0), rtol=0, atol=1e-6)
+    np.testing.assert_allclose(mixed[0], both.mean(axis=0), rtol=0, atol=1e-6 * both.max())
 
 
 def test_a_crop_reads_only_the_frames_near_it(instruction_set):

@@ -9,6 +9,7 @@ import random
 import struct
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -53,7 +54,19 @@ def ogg_seed(rng):
     return paged(packets, rng.choice([1, 3, 255]))
 
 
-SEEDS = {"flac": flac_seed, "mp3": mp3_seed, "resample": resample_seed, "ogg": ogg_seed}
+def tar_seed(rng):
+    entry = tarfile.TarInfo("d/" * rng.randrange(100) + "a.wav")
+    entry.size = rng.randrange(8**11)
+    return entry.tobuf(tarfile.USTAR_FORMAT)
+
+
+SEEDS = {
+    "flac": flac_seed,
+    "mp3": mp3_seed,
+    "resample": resample_seed,
+    "ogg": ogg_seed,
+    "tar": tar_seed,
+}
 
 
 def main():

@@ -5,6 +5,7 @@
 #include "instruction_sets.h"
 #include "ogg.h"
 #include "pcm.h"
+#include "tar.h"
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     instruction_set found[MAX_INSTRUCTION_SETS];
@@ -311,6 +312,26 @@ static PyObject *scan_ogg(PyObject *module, PyObject *bytes) {
     return result;
 }
 
+/* ---- tar ---- */
+
+/* It is called for every member, so it takes its arguments without a tuple. */
+static PyObject *read_tar_header(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    char *data;
+    Py_ssize_t size, at;
+    tar_header header;
+    (void)module;
+    if (!require(count == 3, "bad arguments") ||
+        PyBytes_AsStringAndSize(args[0], &data, &size) < 0 ||
+        ((at = PyLong_AsSsize_t(args[1])) == -1 && PyErr_Occurred()))
+        return NULL;
+    if (at < 0 || at > size - TAR_BLOCK ||
+        !tar_read_header((const uint8_t *)data + at, args[2] == Py_True, &header))
+        return Py_NewRef(Py_None);
+    PyObject *path =
+        PyUnicode_DecodeUTF8(header.path, (Py_ssize_t)header.path_length, "surrogateescape");
+    return Py_BuildValue("NiL", path, (int)header.kind, (long long)header.size);
+}
+
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"decode_flac", decode_flac, METH_VARARGS, NULL},
@@ -320,6 +341,7 @@ static PyMethodDef methods[] = {
     {"resample", resample_channels, METH_VARARGS, NULL},
     {"convert_pcm16", convert_pcm16, METH_VARARGS, NULL},
     {"scan_ogg", scan_ogg, METH_O, NULL},
+    {"read_tar_header", (PyCFunction)(void (*)(void))read_tar_header, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
 

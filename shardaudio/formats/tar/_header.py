@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import struct
 import zlib
+
+try:
+    from ...audio._kernel import read_tar_header as read_tar_header
+except ImportError:  # Without a compiler, every header is read as an unusual one is.
+
+    def read_tar_header(data: bytes, at: int, verify: bool, /) -> tuple[str, int, int] | None:
+        return None
+
 
 BLOCK = 512
 NO_PLAIN_FILES = b"123456xXgDKLMSV"
 """The other type flags of POSIX and GNU tar. POSIX reads a member with any but these as a file."""
-_FILE = ord("0")
 _ADLER_MODULUS = 65521
-unpack_main_fields = struct.Struct("100s24x11sB12x8sB188xB166x").unpack_from
-"""The name, the size's digits, the byte after them, the checksum, the kind, the prefix's start."""
 
 
 def offset_of(mark_offset: int) -> int:
@@ -41,24 +44,6 @@ def checksum_holds(block: bytes) -> bool:
         return True
     # Old versions of tar summed signed bytes.
     return stated == sum(memoryview(block[:148] + block[156:]).cast("b")) != 0
-
-
-def parse_plain_header(block: bytes) -> tuple[str, int]:
-    """The name and size in a sound header of the commonest form, at little cost. Else no name."""
-    try:
-        name, size, after_size, checksum, kind, prefix = unpack_main_fields(block)
-        is_plain = kind == _FILE and not prefix and after_size <= 32
-        if is_plain and zlib.adler32(block, 0) & 0xFFFF == sum_stated_by(checksum):
-            return name.partition(b"\0")[0].decode(), int(size, 8)
-    except (struct.error, ValueError):
-        pass
-    return "", 0
-
-
-@functools.lru_cache(maxsize=4096)
-def sum_stated_by(checksum: bytes) -> int:
-    """Of the whole header, whose checksum was taken with spaces in that field."""
-    return int(checksum[:6], 8) - 8 * ord(" ") + sum(checksum) if checksum[6] <= 32 else -1
 
 
 def parse_text(field: bytes) -> str:

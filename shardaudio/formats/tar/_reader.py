@@ -30,9 +30,9 @@ from ._header import (
     parse_name,
     parse_number,
     parse_pax,
-    parse_plain_header,
     parse_text,
     possible_names,
+    read_tar_header,
 )
 
 _ZEROS = bytes(BLOCK)
@@ -86,8 +86,8 @@ class TarReader(Archive):
         try:
             block, self._head = self._head or read(BLOCK), b""
             while True:
-                name, size = parse_plain_header(block)
-                if name and name[-1] != "/" and size >= 0:
+                name, kind, size = read_tar_header(block, 0, True) or ("", 0, 0)
+                if kind == _FILE and name and name[-1] != "/":
                     entry, self.header_offset = plain, self._offset  # One entry serves for all.
                     entry.offset = self._offset = self._offset + BLOCK
                     entry.name, entry.size, entry.header = name, size, block

@@ -7,10 +7,9 @@ at damage or at the end it just stops, and `TarReader` goes on from there.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from zlib import adler32
 
 from ..._limits import HEADER_BYTES, NAME_LENGTH
-from ._header import BLOCK, parse_name, parse_pax, parse_text, sum_stated_by, unpack_main_fields
+from ._header import BLOCK, parse_pax, parse_text, read_tar_header
 
 _FILE, _OLD_FILE, _FOLDER, _PAX, _LONG_NAME = b"0\x005xL"
 _SHORT_READ_BYTES = 8 * BLOCK
@@ -56,21 +55,15 @@ def scan(
         goes_on = last >= 0
         try:
             while at <= last:
-                name, digits, after_size, checksum, kind, prefix = unpack_main_fields(data, at)
-                size, end = int(digits, 8), at + BLOCK
-                if size < 0 or after_size > 32:
-                    raise ValueError("unusual size")
-                if verify and adler32(data[at:end], 0) & 0xFFFF != sum_stated_by(checksum):
-                    raise ValueError("wrong checksum")
+                if not (header := read_tar_header(data, at, verify)):
+                    raise ValueError("unusual header")
+                path, kind, size = header
+                end = at + BLOCK
                 if kind == _FILE or kind == _OLD_FILE:  # noqa: SIM109
                     if is_long and end + size > count > 2 * size and members and verify:
                         break  # It costs a read less as the start of the next chunk.
                     if long_name:
                         path, long_name = long_name, ""
-                    elif prefix:
-                        path = parse_name(data[at:end])
-                    else:
-                        path = name.partition(b"\0")[0].decode("utf-8", "surrogateescape")
                     members.append((path, start, end, size))
                     at = end + size + -size % BLOCK
                     start = offset + at

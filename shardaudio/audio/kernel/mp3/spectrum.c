@@ -10,15 +10,17 @@
 enum {
     UNIT_GAIN = 210,
     LOWEST_GAIN = -8 * 7 - 4 * (31 + 3), /* with the most that a window and a band take away */
+    ROOT_OF_2 = 2,
+    HIGHEST_GAIN = 255 + ROOT_OF_2,
     NO_POSITION = 7,
 };
 
-static float gains[256 - LOWEST_GAIN]; /* by steps of a quarter of an octave */
+static float gains[HIGHEST_GAIN + 1 - LOWEST_GAIN]; /* by steps of a quarter of an octave */
 static float left_shares[NO_POSITION];
 
 void mp3_prepare_spectrum(void) {
     /* With exp2, the wheel would need glibc 2.29. */
-    for (int gain = LOWEST_GAIN; gain < 256; gain++)
+    for (int gain = LOWEST_GAIN; gain <= HIGHEST_GAIN; gain++)
         gains[gain - LOWEST_GAIN] = (float)sqrt(sqrt(ldexp(1, gain - UNIT_GAIN)));
     for (int position = 0; position < NO_POSITION; position++) {
         const double angle = position * PI / 12;
@@ -103,10 +105,29 @@ static void undo_intensity(const mp3_frame *frame, const granule_info *g, float 
     }
 }
 
+/* In both granules, since the second may use the first one's scale factors. */
+static bool has_one_block_type(const mp3_frame *frame) {
+    for (uint32_t granule = 0; granule < frame->granules; granule++) {
+        const granule_info *info = frame->info[granule];
+        if (info[0].block_type != info[1].block_type || info[0].is_mixed != info[1].is_mixed)
+            return false;
+    }
+    return true;
+}
+
 void mp3_read_granule(bit_stream *s, mp3_frame *frame, uint32_t granule, granule_lanes *lanes,
                       uint32_t lane, uint32_t width) {
-    for (uint32_t channel = 0; channel < frame->channels; channel++) {
-        const granule_info *g = &frame->info[granule][channel];
+    granule_info *info = frame->info[granule];
+    bool is_mid_side = frame->is_mid_side && !frame->is_intensity;
+    uint32_t channels = frame->channels;
+    /* Left plus right is mid times the square root of 2, so a mix need not read the side at all. */
+    if (lanes->mixes_down && is_mid_side && has_one_block_type(frame)) {
+        info[0].global_gain += ROOT_OF_2;
+        is_mid_side = false;
+        channels = 1;
+    }
+    for (uint32_t channel = 0; channel < channels; channel++) {
+        const granule_info *g = &info[channel];
         channel_lanes *out = &lanes->channels[channel];
         const uint32_t end = s->position + g->part2_3_length;
         uint32_t count;
@@ -129,8 +150,13 @@ void mp3_read_granule(bit_stream *s, mp3_frame *frame, uint32_t granule, granule
         out->is_mixed[lane] = g->is_mixed;
         s->position = end;
     }
-    lanes->is_mid_side[lane] = frame->is_mid_side && !frame->is_intensity;
+    if (channels < frame->channels)
+        s->position += info[1].part2_3_length;
+    lanes->is_mid_side[lane] = is_mid_side;
+    channel_lanes *left = &lanes->channels[0], *right = &lanes->channels[1];
     if (frame->is_intensity)
-        undo_intensity(frame, &frame->info[granule][1], lanes->channels[0].lines + lane,
-                       lanes->channels[1].lines + lane, width);
+        undo_intensity(frame, &info[1], left->lines + lane, right->lines + lane, width);
+    if (frame->is_intensity || is_mid_side) /* Each channel gets lines from the other. */
+        left->line_count = right->line_count =
+            left->line_count > right->line_count ? left->line_count : right->line_count;
 }

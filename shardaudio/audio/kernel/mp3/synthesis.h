@@ -24,14 +24,14 @@ static void scale_lines(channel_lanes *c, const uint16_t *band_starts) {
     }
 }
 
-static void undo_mid_side(granule_lanes *lanes, uint32_t line_count) {
+static void undo_mid_side(granule_lanes *lanes) {
     vector *left = (vector *)lanes->channels[0].lines, *right = (vector *)lanes->channels[1].lines;
     float flags[WIDTH];
     for (int lane = 0; lane < WIDTH; lane++)
         flags[lane] = lanes->is_mid_side[lane];
     const vector other = load_vector(flags) * 0.70710678118654752f, plain = 1 - load_vector(flags);
     const vector own_left = plain + other, own_right = plain - other;
-    for (uint32_t line = 0; line < line_count; line++) {
+    for (uint32_t line = 0, end = lanes->channels[0].line_count; line < end; line++) {
         const vector first = left[line], second = right[line];
         left[line] = first * own_left + second * other;
         right[line] = second * own_right + first * other;
@@ -111,9 +111,9 @@ static void transform_subbands(channel_lanes *c, uint32_t first, uint32_t end, b
     }
 }
 
-static void make_subband_samples(channel_lanes *c, uint32_t line_count) {
+static void make_subband_samples(channel_lanes *c) {
     /* Aliasing reaches 8 lines up, and the last granules' subbands still ring. */
-    const uint32_t own = line_count + 8 >= LINES ? SUBBANDS : (line_count + 8) / SLOTS + 1;
+    const uint32_t own = c->line_count + 8 >= LINES ? SUBBANDS : (c->line_count + 8) / SLOTS + 1;
     const uint32_t subbands = own > c->last_subbands ? own : c->last_subbands;
     const bool has_short = c->was_short || memchr(c->block_types, SHORT_BLOCK, WIDTH);
     reduce_aliasing(c, 1, MIXED_SUBBANDS);
@@ -186,16 +186,12 @@ static void make_samples(channel_lanes *c, float *out) {
 
 static void synthesise(granule_lanes *lanes, float *out, size_t stride) {
     channel_lanes *channels = lanes->channels;
-    uint32_t line_count = 0;
-    for (uint32_t i = 0; i < lanes->channel_count; i++) {
-        scale_lines(&channels[i], lanes->band_starts);
-        if (channels[i].line_count > line_count)
-            line_count = channels[i].line_count;
-    }
-    if (memchr(lanes->is_mid_side, true, WIDTH))
-        undo_mid_side(lanes, line_count);
     for (uint32_t i = 0; i < lanes->channel_count; i++)
-        make_subband_samples(&channels[i], line_count);
+        scale_lines(&channels[i], lanes->band_starts);
+    if (memchr(lanes->is_mid_side, true, WIDTH))
+        undo_mid_side(lanes);
+    for (uint32_t i = 0; i < lanes->channel_count; i++)
+        make_subband_samples(&channels[i]);
     if (lanes->mixes_down) { /* The filter bank is linear, so it runs once. */
         vector *left = (vector *)channels[0].lines, *right = (vector *)channels[1].lines;
         for (int i = 0; i < LINES; i++)
