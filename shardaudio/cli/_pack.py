@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="shuffle with this seed (default: 0)")
     add("--keys", choices=KEY_RULES, help="the dot that ends a key (default: a.1.wav is a_1)")
     add("--all", action="store_true", help="also pack a folder's files that have no audio")
+    add("--no-metadata", action="store_true", help="take no rows from a folder's metadata.csv")
     add("--root", metavar="FOLDER", help="where a manifest's paths start (default: beside it)")
     add_reading(parser)
     add("--skip-bad", action="store_true", help="leave out what cannot be read, and go on")
@@ -57,6 +58,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
         shuffle_seed=0 if args.shuffle and args.seed is None else args.seed,
         keys=args.keys,
         keeps_all=args.all,
+        uses_metadata=not (args.no_metadata or args.all),
         root=args.root,
         reading=reading_of(args),
         skip_bad=args.skip_bad,

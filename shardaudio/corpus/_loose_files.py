@@ -62,7 +62,7 @@ class LooseFiles:
     root: str | None
     reading: Reading
     key_column: str | None = None
-    uses_metadata: bool = False
+    uses_metadata: bool
     """Whether a folder's `metadata.csv` and the like give its rows."""
     naming: Naming | None = None
     """With the user's `select_files` and `rename_files`, if there are any."""

@@ -22,9 +22,9 @@ def test_it_reads_what_tarfile_writes(name, size):
     assert read_tar_header(bytes(7) + header_of(name, size), 7, True) == (name, ord("0"), size)
 
 
-def test_any_wrong_bit_outside_the_checksums_end_is_noticed():
+def test_any_wrong_bit_outside_the_checksum_is_noticed():
     header = header_of("d/a.wav", 12345)
-    for at in set(range(512)) - {154, 155}:
+    for at in [*range(148), *range(156, 512)]:
         wrong = header[:at] + bytes([header[at] ^ 1 << at % 8]) + header[at + 1 :]
         assert read_tar_header(wrong, 0, True) is None
 

@@ -348,3 +348,20 @@ class TestALargeListing:
         sa.Files(write(manifest, lines([{"path": "d1/c5.wav"}])))
         with pytest.raises(sa.LabelError, match="has changed since"):
             list(in_worker)
+
+
+def test_pack_takes_a_folders_rows_and_leaves_no_clip_out_unasked(tmp_path):
+    table = b"file_name,text\nb.flac,two\na.flac,one\n"
+    files = {"a.flac": clip(0), "b.flac": clip(1), "b.json": b"[2]", "metadata.csv": table}
+    folder = make_files(tmp_path / "in", files)
+    url = report("pack", folder, tmp_path / "rows.tar")["url"]
+    second, first = sa.WebDataset(url).decode()
+    assert [sample["meta"] for sample in sa.Files(folder)] == [second["meta.json"], first["json"]]
+    assert (first["json"]["text"], second["json"]) == ("one", [2])
+
+    write(folder / "c.flac", clip(2))
+    refusal = report("pack", folder, tmp_path / "some.tar", status=1)
+    assert "c.flac" in json.dumps(refusal)
+    assert "--no-metadata" in json.dumps(refusal)
+    url = report("pack", folder, tmp_path / "all.tar", "--no-metadata")["url"]
+    assert keys_of(sa.WebDataset(url)) == ["a", "b", "c"]

@@ -50,7 +50,10 @@ def pack_items(items: list[Item], recipe: Recipe, options: Options) -> list[Pack
 
 
 def _pack_item(item: Item, recipe: Recipe, options: Options) -> Packed:
-    members: dict[str, bytes] = {} if item.row is None else {"json": item.row}
+    members: dict[str, bytes] = {}
+    if item.row is not None:
+        has_own_json = any(part.field == "json" for part in item.parts[1:])
+        members["meta.json" if has_own_json else "json"] = item.row
     problems: list[Problem] = []
     for part in item.parts:
         shard = item.shard or redact(part.url)

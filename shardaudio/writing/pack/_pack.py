@@ -19,6 +19,7 @@ from ...audio._probe import has_audio_extension
 from ...corpus._items import Item
 from ...corpus._loose_files import LooseFiles
 from ...corpus._manifest import is_manifest
+from ...corpus._metadata import NO_ROW
 from ...errors import SampleError, ShardNotFoundError
 from ...formats._keys import KeyRule
 from ...labels._options import Reading
@@ -52,6 +53,8 @@ class Packer:
     keys: KeyRule | None
     keeps_all: bool
     """Whether a folder's files that have no audio are packed too."""
+    uses_metadata: bool
+    """Whether a folder's `metadata.csv` and the like give its rows."""
     root: str | None
     reading: Reading
     """How to read a manifest."""
@@ -142,6 +145,7 @@ class Packer:
             keys=self.keys,
             root=self.root,
             reading=self.reading,
+            uses_metadata=self.uses_metadata,
             keeps_all=self.keeps_all,
             is_excluded=self.output.names,
             measures=True,
@@ -149,7 +153,10 @@ class Packer:
         self.progress.start("Listing", None, "sample")
         items, problems = [], []
         for found in source.findings():
-            if isinstance(found, Problem):
+            if isinstance(found, Problem) and found.kind == NO_ROW:
+                message = f"{found.message}. Add one, or pass --no-metadata to pack no rows."
+                problems.append(found._replace(severity="error", message=message))
+            elif isinstance(found, Problem):
                 problems.append(found)
             else:
                 items.append(found)
