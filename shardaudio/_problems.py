@@ -10,7 +10,7 @@ from .storage._redact import redact_text
 _KINDS = {StorageError: "storage", ShardError: "shard", AudioError: "audio", SampleError: "sample"}
 
 
-class UsageError(Exception):
+class UsageError(ValueError):
     """The arguments are at fault, and not the data. The command then exits with status 2."""
 
 

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shuffle", action="store_true", help="shuffle the samples over all shards")
     add("--seed", type=int, metavar="N", help="shuffle with this seed (default: 0)")
     add("--keys", choices=KEY_RULES, help="the dot that ends a key (default: a.1.wav is a_1)")
+    add("--key-column", metavar="NAME", help="of a manifest, Parquet or Arrow: the keys' column")
     add("--all", action="store_true", help="also pack a folder's files that have no audio")
     add("--no-metadata", action="store_true", help="take no rows from a folder's metadata.csv")
     add("--root", metavar="FOLDER", help="where a manifest's paths start (default: beside it)")
@@ -57,6 +58,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
         mono=args.mono,
         shuffle_seed=0 if args.shuffle and args.seed is None else args.seed,
         keys=args.keys,
+        key_column=args.key_column,
         keeps_all=args.all,
         uses_metadata=not (args.no_metadata or args.all),
         root=args.root,

@@ -12,6 +12,8 @@ from ..storage._redact import redact
 from ._items import Finding, Item
 from ._scratch import as_blob, as_text, scratch_database
 
+_LAST_DOT = 'keys="last-dot"', "--keys last-dot"
+
 
 def renamed(url: str, key: str) -> Problem:
     """The warning that a file's key is not its name."""
@@ -21,7 +23,7 @@ def renamed(url: str, key: str) -> Problem:
     return warning("renamed", f"its key is {key!r}, since a dot would end it. {fix}", url)
 
 
-def with_unique_keys(findings: Iterable[Finding]) -> Iterator[Finding]:
+def with_unique_keys(findings: Iterable[Finding], key_column: str | None) -> Iterator[Finding]:
     """An error takes the place of each item whose key an earlier one has."""
     schema = "CREATE TABLE keys (key BLOB PRIMARY KEY, url BLOB) WITHOUT ROWID"
     with scratch_database(schema) as database:
@@ -34,11 +36,10 @@ def with_unique_keys(findings: Iterable[Finding]) -> Iterator[Finding]:
                 database.execute("INSERT INTO keys VALUES (?, ?)", (key, as_blob(url)))
             except sqlite3.IntegrityError:
                 ((first,),) = database.execute("SELECT url FROM keys WHERE key = ?", (key,))
-                option = spell('keys="last-dot"', "--keys last-dot")
-                message = (
-                    f"its key, {item.key!r}, is also that of {as_text(first)}. Rename one, or keep "
-                    f"dots with {option}."
-                )
+                fix = f"Rename one, or keep dots with {spell(*_LAST_DOT)}."
+                if key_column:
+                    fix = f"Take the keys from another column than {key_column!r}."
+                message = f"its key, {item.key!r}, is also that of {as_text(first)}. {fix}"
                 yield Problem("duplicate-key", message, url)
             else:
                 yield item

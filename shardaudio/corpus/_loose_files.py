@@ -18,13 +18,13 @@ from ..storage._redact import name_in_errors, redact
 from ._folder import Grouping, walk
 from ._items import Finding
 from ._keys import as_named, with_unique_keys
-from ._manifest import ManifestScan, is_manifest, roots_of
-from ._metadata import with_metadata
+from ._manifest import ManifestScan, is_manifest, is_table, role_of_table, roots_of
+from ._metadata import refuse_options_for_rows, with_metadata
 
 _SHARD = re.compile(r"\.(tar(\.\w+)?|tgz|zip)$", re.IGNORECASE)
 
 
-def is_folder(urls: list[str]) -> bool:
+def is_folder(urls: list[str], access: Access) -> bool:
     """Whether these are one folder, and not manifests. Anything else is an error."""
     if not urls:
         raise ValueError("The list of manifests is empty. Check the listing that made it.")
@@ -40,7 +40,12 @@ def is_folder(urls: list[str]) -> bool:
                 f"{shown} is neither a folder nor a manifest. Give the folder that holds the audio "
                 "files, and choose among them with select_files=. Read shards with WebDataset."
             )
-        if is_local_folder or (is_remote(url) and not is_manifest(url)):
+        if is_table(url) and role_of_table(url, access) == "shards":
+            raise ValueError(
+                f"{shown} holds its audio, so it is a shard and no manifest. Read it with "
+                "WebDataset."
+            )
+        if is_local_folder or (is_remote(url) and not (is_manifest(url) or is_table(url))):
             if len(urls) > 1:
                 raise ValueError(
                     f"{shown} is a folder, so it must be the only source. Give the parent of "
@@ -79,7 +84,8 @@ class LooseFiles:
         In the end, `tried` gets some paths on whose existence a manifest's items depend.
         """
         found = self._of_folder() if self.is_folder else self._of_manifests(tried)
-        return with_unique_keys(as_named(found, self.naming) if self.naming else found)
+        named = as_named(found, self.naming) if self.naming else found
+        return with_unique_keys(named, self.key_column)
 
     def _of_folder(self) -> Iterator[Finding]:
         (folder,), grouping = self.urls, Grouping(self.keys, self.keeps_all)
@@ -89,6 +95,7 @@ class LooseFiles:
                 folder, folders, grouping, self.access, self.reading, self.key_column
             )
             return
+        refuse_options_for_rows(folder, self.reading, self.key_column)
         for files in folders:
             yield from [files] if isinstance(files, Problem) else grouping.items(files)
 

@@ -6,6 +6,7 @@ temporary file, while SQLite counts each file's rows, and then read back.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
@@ -15,18 +16,19 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._problems import Problem
 from .._wording import spell
-from ..errors import LabelError
+from ..errors import LabelError, ShardAudioError
+from ..formats._detect import open_archive
 from ..formats._keys import KeyRule, readable_key
 from ..labels._columns import AnyCase, columns_of, is_audio_file, name_in
 from ..labels._match import cut_columns_of
 from ..labels._options import Reading
 from ..labels._read import FileRow, read_rows
 from ..storage._access import Access
-from ..storage._open import is_remote, local_path
+from ..storage._open import is_remote, local_path, open_url
 from ..storage._redact import redact, without_secrets
 from ._items import Finding, Item, Part, RowCut, RowPlace, cut_from_list, cut_to_list
 from ._keys import renamed
@@ -35,6 +37,7 @@ from ._scratch import as_blob, scratch_database
 _MANIFEST = re.compile(
     r"\.(jsonl?|ndjson|csv|tsv|txt|scp|list)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE
 )
+_TABLE = re.compile(r"\.(parquet|parq|pq|arrow|feather)$", re.IGNORECASE)
 _KALDI_LIST = re.compile(r"\.scp(\.\w+)?$", re.IGNORECASE)
 _URL = re.compile(r"(?!pipe:|file:)\w+://")
 _STORES = ("s3://", "s3a://", "gs://", "gcs://")  # Their URLs name a bucket, not a server.
@@ -54,7 +57,31 @@ _USES = """
 
 
 def is_manifest(url: str) -> bool:
-    return bool(_MANIFEST.search(url if local_path(url) else url.partition("?")[0]))
+    return bool(_MANIFEST.search(_without_query(url)))
+
+
+def is_table(url: str) -> bool:
+    """Whether it is named as Parquet or Arrow, which may be a manifest or a shard."""
+    return bool(_TABLE.search(_without_query(url))) and not url.startswith("pipe:")
+
+
+def _without_query(url: str) -> str:
+    return url if local_path(url) else url.partition("?")[0]
+
+
+def role_of_table(url: str, access: Access) -> Literal["manifest", "shards"] | None:
+    """None if its first rows neither hold audio nor name any. Whoever reads it meets its faults."""
+    with (
+        contextlib.suppress(ShardAudioError, OSError),
+        open_url(url, access.storage_options, access.timeout) as file,
+        open_archive(file) as archive,
+    ):
+        if archive.embeds_audio():
+            return "shards"
+        for row in itertools.islice(archive.rows() or (), _BATCH_ROWS):
+            if any(is_audio_file(redact(name_in(row[name]))) for name in columns_of(row).names):
+                return "manifest"
+    return None
 
 
 def roots_of(manifests: Sequence[str], root: str | None) -> list[str]:
@@ -200,7 +227,7 @@ class ManifestScan:
         if self._key_column and not key:
             raise LabelError(
                 f"it has no key in a column {self._key_column!r}. Fill it, or pass one of its "
-                f"columns as key_column=: {list(shown)}."
+                f"columns as {spell('key_column=', '--key-column')}: {list(shown)}."
             )
         self._widen_common(url)
         return _Row(

@@ -13,7 +13,8 @@ import sqlite3
 import unicodedata
 from collections.abc import Iterator
 
-from .._problems import Problem, warning
+from .._problems import Problem, UsageError, warning
+from .._wording import spell
 from ..errors import LabelError
 from ..formats._keys import KeyRule
 from ..labels._columns import is_audio_file
@@ -63,12 +64,27 @@ def with_metadata(
             for item in scan.items(list(manifests.values()), list(manifests)):
                 yield item if isinstance(item, Problem) else scan.with_files(item)
             yield from _unlisted(database, manifests)
+        else:
+            refuse_options_for_rows(folder, reading, key_column)
         listed = "SELECT item FROM clips WHERE is_listed"
         query = f"SELECT data FROM items WHERE rowid NOT IN ({listed}) ORDER BY rowid"
         for (data,) in database.execute(query):
             item = _loaded(data)
             if _manifest_for(f"/{item.parts[0].name}", manifests) is None:
                 yield item
+
+
+def refuse_options_for_rows(folder: str, reading: Reading, key_column: str | None) -> None:
+    """For a folder that gives no rows, where they would do nothing."""
+    if key_column or reading != Reading():
+        options = spell(
+            "key_column=, on=, delimiter=, columns= and segments=",
+            "--key-column, --on, --delimiter, --columns and --segments",
+        )
+        raise UsageError(
+            f"{redact(folder)}: {options} are for a manifest, or for a folder whose metadata file "
+            "is used. Name the manifest, or leave them out."
+        )
 
 
 def _only_one(found: list[Part]) -> Part:

@@ -50,7 +50,7 @@ class Files(WebDataset):
         verbose: Accepted as in webdataset. Nothing is printed.
         seed: With the epoch, it decides the order and the crops.
         root: Where a manifest's relative paths start. By default, beside it.
-        metadata: Whether a folder's `metadata.csv` and `metadata.jsonl` files give its rows.
+        metadata: Whether a folder's `metadata.csv`, `.jsonl` or `.parquet` files give its rows.
         on: The column that names the files, where that is not evident.
         key_column: The column that holds the keys, in place of the files' paths.
         segments: Names the columns that state a span or a channel. False cuts nothing.
@@ -106,7 +106,7 @@ class Files(WebDataset):
         urls = [absolute(u) if local_path(u) else u for u in expand_urls(source, storage_options)]
         files = LooseFiles(
             urls=urls,
-            is_folder=is_folder(urls),
+            is_folder=is_folder(urls, access),
             access=access,
             keys=keys,
             root=None if root is None else absolute(os.fsdecode(root)),

@@ -120,6 +120,10 @@ class Archive(ABC):
         """If the file is a table, its rows as labels: without audio, and as JSON gives them."""
         return None
 
+    def embeds_audio(self) -> bool:
+        """False for a table whose first rows hold no clip, which may thus be a manifest."""
+        return True
+
     def take_part(self, lane: LanePart) -> None:
         """Other lanes read this shard too, so nothing has been fetched ahead yet.
 

@@ -58,7 +58,8 @@ def open_file(path: str) -> io.FileIO:
         ) from None
     except IsADirectoryError:
         raise StorageError(
-            f"it is a folder. Name the files in it, as in {os.path.join(path, '*.tar')!r}."
+            f"it is a folder. Name the files in it, as in {os.path.join(path, '*.tar')!r}, "
+            "or '*.parquet' or '*.arrow'."
         ) from None
     except OSError as error:
         raise StorageError(f"it cannot be opened ({error.strerror}). Check the path.") from None

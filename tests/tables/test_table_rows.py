@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import io
+import itertools
 import pickle
 import random
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soundfile
 from support.shards import Collect, keys_of, write
@@ -122,6 +124,8 @@ def test_it_gives_the_rows_that_datasets_gives(tmp_path):
         "words": ([[{"w": "a", "t": 0.5}], [], None], None),
         "grid": ([[[1.0, 2.0], [3.0, 4.0]]] * 3, datasets.Array2D((2, 2), "float32")),
         "extra": ([{"a": 1}, {"b": [2]}, None], datasets.Json()),
+        "extras": ([[{"a": 1}, "2"], [], None], datasets.List(datasets.Json())),
+        "inner": ([{"x": {"a": 1}}] * 3, {"x": datasets.Json()}),
         "nothing": ([None] * 3, datasets.Value("null")),
     }
     word = {"w": datasets.Value("string"), "t": datasets.Value("float32")}
@@ -187,6 +191,28 @@ def test_each_type_of_bytes_and_a_column_that_allows_no_null(kind, read):
         ("b", WAV),
         ("c", FLAC),
     ]
+
+
+def test_bytes_of_one_length_or_from_a_dictionary_are_audio_too(read):
+    clips = pa.array([FLAC, None, FLAC])
+    for column in clips.dictionary_encode(), clips.cast(pa.binary(len(FLAC))):
+        samples = read(pa.table({"data": column}))
+        assert [(s.get("flac"), s["meta"]) for s in samples] == [(FLAC, {}), (None, {}), (FLAC, {})]
+
+
+@pytest.mark.parametrize("use_dictionary", [False, True])
+def test_empty_row_groups_cost_no_row(use_dictionary, tmp_path):
+    table, url = pa.Table.from_pylist(ROWS), str(tmp_path / "a.parquet")
+    with pq.ParquetWriter(url, table.schema, use_dictionary=use_dictionary) as writer:
+        for start, stop in itertools.pairwise([0, 0, 4, 4, 4, 8, 8, 11, 11]):
+            writer.write_table(table[start:stop])
+    assert contents(sa.Shards(url)) == samples_for(ROWS)
+    for count in 1, 2, 3, 5:
+        lanes = [
+            sa.WebDataset(url, nodesplitter=sa.split_by_node, rank=rank, world_size=count)
+            for rank in range(count)
+        ]
+        assert contents(itertools.chain(*lanes)) == samples_for(ROWS)
 
 
 def test_a_list_of_clips_is_numbered(read):

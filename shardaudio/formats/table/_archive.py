@@ -86,6 +86,9 @@ class _TableArchive(Archive):
     def rows(self) -> Iterator[dict[str, Any]]:
         return (json.loads(to_json(row)) for row in self._rows_for(ColumnChoice()).labels())
 
+    def embeds_audio(self) -> bool:
+        return self._rows_for(ColumnChoice()).embeds_audio()
+
     def names(self, arrange: Arrange) -> Iterator[str]:
         return (name.path for name in self.members(Naming(keep_keyless=True)))
 

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..._limits import JSON_DEPTH, MEMBER_BYTES, NAME_LENGTH
+from ..._wording import spell
 from ...audio._encode import float_wav
 from ...audio._probe import extension_of, has_audio_extension
 from ...errors import AudioError, SampleError, ShardError
@@ -28,8 +29,12 @@ _PATHS = ("path", "audio_filepath", "audio_path", "file_path", "file_name", "fil
 _RATES = ("sampling_rate", "sample_rate", "samplerate", "sr")
 _SAMPLES = ("audio", "array", "audio_array", "waveform", "wav", "speech", "samples", "signal")
 _OF_A_CLIP = frozenset(("bytes", "path", "array", *_RATES))
-_SHOWN_ROWS, _SHOWN_CLIPS = 256, 5
+SHOWN_ROWS, _SHOWN_CLIPS = 256, 5
 _MOST_CHANNELS = 64
+
+
+class NotEmbeddedError(MemberError):
+    """A clip has a path and no bytes."""
 
 
 def _is_encoded(kind: pa.DataType) -> bool:
@@ -49,15 +54,35 @@ def _depth_of(kind: pa.DataType) -> int:
     return 1 + max((_depth_of(kind.field(n).type) for n in range(kind.num_fields)), default=0)
 
 
-def _features_of(schema: pa.Schema) -> dict[str, str]:
-    """What Hugging Face's datasets say that each column holds, or a list of, such as "Audio"."""
-    features = {}
-    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, IndexError):
-        text = schema.metadata[b"huggingface"].decode()
-        for name, feature in parse_json(text)["info"]["features"].items():
-            item = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            features[name] = str(item.get("_type")) if isinstance(item, dict) else ""
-    return features
+def _features_of(schema: pa.Schema) -> dict[str, Any]:
+    """What Hugging Face's datasets say that each column holds."""
+    with contextlib.suppress(KeyError, TypeError, ValueError, SampleError):
+        return dict(parse_json(schema.metadata[b"huggingface"].decode())["info"]["features"])
+    return {}
+
+
+def _item_of(feature: Any) -> Any:
+    """What a list holds. Any other feature stands for itself."""
+    if isinstance(feature, list) and feature:
+        return feature[0]
+    is_typed = isinstance(feature, dict) and isinstance(feature.get("_type"), str)
+    return feature.get("feature", feature) if is_typed else feature
+
+
+def _type_of(feature: Any) -> Any:
+    return feature.get("_type") if isinstance(feature, dict) else None
+
+
+def _with_json_parsed(value: Any, feature: Any) -> Any:
+    """datasets stores a `Json` as text, at any depth."""
+    if isinstance(value, list):
+        return [_with_json_parsed(item, _item_of(feature)) for item in value]
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {name: _with_json_parsed(item, feature.get(name)) for name, item in value.items()}
+    if isinstance(value, str) and _type_of(feature) == "Json":
+        with contextlib.suppress(json.JSONDecodeError, SampleError):
+            return parse_json(value)
+    return value
 
 
 def _stem_of(path: str) -> str:
@@ -100,7 +125,7 @@ class ColumnRoles:
         # The key is the same whichever columns are read.
         has_path = [name for name in names if field_type(types[name], "path") is not None]
         self._named_clip = next(filter(is_audio, has_path), None)
-        self._json = [it for it in self.chosen if self._features.get(it) == "Json"]
+        self._json = [it for it in self.chosen if "'Json'" in str(self._features.get(it))]
 
         blobs = [it for it in self.chosen if it in self.audio or _is_encoded(types[it])]
         for_key = [self._id, self._path, self._named_clip, self._rate]
@@ -118,7 +143,7 @@ class ColumnRoles:
         kind = kind.value_type if is_list(kind) else kind
         if _is_floats(field_type(kind, "array")):
             return bool(self._rate) or any(field_type(kind, it) is not None for it in _RATES)
-        feature = self._features.get(name)
+        feature = _type_of(_item_of(self._features.get(name)))
         if feature == "Audio" or name.lower() == "audio" or has_audio_extension(name):
             return _is_encoded(kind) or field_type(kind, "path") is not None
         if not _is_encoded(kind) or feature in ("Image", "Video", "Pdf", "Nifti"):
@@ -138,7 +163,8 @@ class ColumnRoles:
         """Empty if the row has neither an id nor a path."""
         key = _text_of(row.get(self._id)) if self._id else ""
         if not key and self._is_key_chosen:
-            raise MemberError(f"its {self._id!r} is empty. Pass another column as key_column=.")
+            option = spell("key_column=", "--key-column")
+            raise MemberError(f"its {self._id!r} is empty. Pass another column as {option}.")
         key = key or _text_of(row.get(self._named_clip or ""))
         if not key and isinstance(path := row.get(self._path or ""), str):
             key = _stem_of(path)
@@ -152,9 +178,8 @@ class ColumnRoles:
             if isinstance(clip := row[name], dict) and not _OF_A_CLIP.issuperset(clip):
                 meta[name] = {it: _plain(clip[it]) for it in clip if it not in _OF_A_CLIP}
         for name in self._json:
-            if isinstance(meta.get(name), str):
-                with contextlib.suppress(json.JSONDecodeError, SampleError):
-                    meta[name] = parse_json(meta[name])
+            if name in meta:
+                meta[name] = _with_json_parsed(meta[name], self._features[name])
         return meta
 
     def clips_of(self, row: dict[str, Any], name: str) -> list[tuple[str, bytes]]:
@@ -182,10 +207,10 @@ class ColumnRoles:
             rates = [*(clip.get(it) for it in _RATES), row.get(self._rate or "")]
             return _wav_of(clip["array"], next((it for it in rates if it is not None), None), name)
         if path := clip.get("path"):
-            raise MemberError(
+            raise NotEmbeddedError(
                 f"its column {name!r} has a path, {redact(str(path))[:200]!r}, and no bytes: the "
                 "audio was not embedded. Write the dataset again with push_to_hub or save_to_disk, "
-                "which embed it, or read the files themselves with shardaudio.Files."
+                "which embed it, or give this file as a manifest to shardaudio.Files or pack."
             )
         return None
 
@@ -210,11 +235,12 @@ def _wav_of(array: Any, rate: Any, name: str) -> bytes:
 def _check_names(names: list[str], choice: ColumnChoice) -> None:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ShardError(f"it has two columns {repeated[0]!r}. Write it again with one renamed.")
-    asked = {"columns": choice.columns or (), "key_column": filter(None, [choice.key_column])}
+    key_option = spell("key_column=", "--key-column")
+    asked = {"columns=": choice.columns or (), key_option: filter(None, [choice.key_column])}
     for option, wanted in asked.items():
         if missing := [name for name in wanted if name not in names]:
             raise ShardError(
-                f"it has no column {missing[0]!r}. Give {option}= from these: {names[:50]}."
+                f"it has no column {missing[0]!r}. Give {option} from these: {names[:50]}."
             )
 
 
@@ -222,7 +248,7 @@ def _first_values_are_audio(table: StoredTable, name: str) -> list[bool]:
     """Images and clips are stored alike, so only their bytes or their paths tell them apart."""
     cursor, votes = RowCursor(table, Projection([], [name], []), 0), list[bool]()
     with contextlib.suppress(ShardError):  # The reader will meet it too.
-        for row in range(_SHOWN_ROWS):
+        for row in range(SHOWN_ROWS):
             if len(votes) >= _SHOWN_CLIPS or not has_row(table, row):
                 break
             cell = cursor.cell(row, name)

@@ -154,11 +154,12 @@ class ParquetTable(StoredTable):
         return self._leaves[name][sum(_leaves_in(field.type) for field in before)]
 
     def _bytes_leaf(self, name: str) -> int | None:
-        kind = self.schema.field(name).type
-        if is_binary(kind):
-            return self._leaves[name][0]
-        inner = field_type(kind, "bytes")
-        return self._leaf_of(name, "bytes") if inner is not None and is_binary(inner) else None
+        """The stored column of its bytes, if each of them comes after its length."""
+        is_plain = is_binary(self.schema.field(name).type)
+        leaf = self._leaves[name][0] if is_plain else self._leaf_of(name, "bytes")
+        if leaf is None:
+            return None
+        return leaf if self._footer.schema.column(leaf).physical_type == "BYTE_ARRAY" else None
 
     def _chunks(self, group: int, leaves: list[int]) -> dict[int, Chunk]:
         return {leaf: Chunk(self._facts[group][leaf], self.file.size) for leaf in leaves}
@@ -205,8 +206,10 @@ class ParquetTable(StoredTable):
             share = largest.size * (stop - first) // (after - first)
             self.file.read_ahead(largest.start, largest.start + share)
         elif is_small or is_most(largest.size, whole):
-            last = self._chunks(bisect.bisect_right(self.starts, stop) - 2, list(chunks))
-            until = max(end, *(chunk.stop for chunk in last.values()))
+            whole_until = self.starts[bisect.bisect_right(self.starts, stop) - 1]
+            last = self._facts[bisect.bisect_left(self.starts, whole_until) - 1]  # It has rows.
+            ends = (last[leaf].start + last[leaf].size for leaf in chunks)
+            until = min(max(end, *ends), self.file.size)
             begin = start if is_small or largest.start - start < 1 << 20 else largest.start
             self.file.read_ahead(begin, until if stop < self.starts[-1] else None)
             if is_small:

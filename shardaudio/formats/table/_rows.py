@@ -16,7 +16,7 @@ from ...errors import ShardError
 from .._archive import MemberError
 from .._keys import ColumnChoice
 from .._samples import Division, missing_sample_error
-from ._columns import ColumnRoles
+from ._columns import SHOWN_ROWS, ColumnRoles, NotEmbeddedError
 from ._cursor import GroupError, RowCursor, has_row
 from ._table import Projection, StoredTable, as_end_of_shard
 
@@ -124,6 +124,11 @@ class TableRows:
             with contextlib.suppress(MemberError):
                 key = roles.key_of(row)
             return TableRow(place, key or f"{self._name}-{place}", [], error)
+
+    def embeds_audio(self) -> bool:
+        """A row that cannot be read may hold some."""
+        rows = self.read(range(SHOWN_ROWS), 0) if self._roles.audio else ()
+        return any(row.clips or not isinstance(row.meta, dict | NotEmbeddedError) for row in rows)
 
     def labels(self) -> Iterator[dict[str, Any]]:
         """Of a clip, only the path is read."""

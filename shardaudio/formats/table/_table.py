@@ -26,6 +26,7 @@ from .._archive import NO_MEMORY, MemberError
 SMALL_GROUP_BYTES = 4 << 20
 """A row group up to this size is read in one piece."""
 _STEP_BYTES, _LENGTH_BYTES = 2 << 20, 4
+_BINARY_IDS = {kind.id for kind in (pa.binary(), pa.binary(1), pa.large_binary(), pa.binary_view())}
 
 Cells = Callable[[int], Any]
 """A column's value in a row."""
@@ -198,7 +199,9 @@ def is_most(part: int, whole: int) -> bool:
 
 
 def is_binary(kind: pa.DataType) -> bool:
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+    if isinstance(kind, pa.DictionaryType):
+        kind = kind.value_type
+    return kind.id in _BINARY_IDS
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -165,7 +165,9 @@ def _describe(filesystem: Any, path: str) -> Head:
     filesystem.invalidate_cache(path.rstrip("/").rpartition("/")[0] or filesystem.root_marker)
     details = filesystem.info(path)
     if details.get("type") == "directory":
-        raise StorageError("it is a folder. Name the files in it, as in folder/*.tar.")
+        raise StorageError(
+            "it is a folder. Name the files in it, as in folder/*.tar, or *.parquet or *.arrow."
+        )
     stamp = next((str(details[name]) for name in _STAMPS if details.get(name)), "")
     size = details.get("size")
     return Head(None if size is None else int(size), stamp, True)

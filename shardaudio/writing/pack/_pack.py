@@ -18,7 +18,7 @@ from ...audio._encode import FORMATS, nearest_rate
 from ...audio._probe import has_audio_extension
 from ...corpus._items import Item
 from ...corpus._loose_files import LooseFiles
-from ...corpus._manifest import is_manifest
+from ...corpus._manifest import is_manifest, is_table, role_of_table
 from ...corpus._metadata import NO_ROW
 from ...errors import SampleError, ShardNotFoundError
 from ...formats._keys import KeyRule
@@ -51,6 +51,7 @@ class Packer:
     shuffle_seed: int | None
     """None keeps the order of the input."""
     keys: KeyRule | None
+    key_column: str | None
     keeps_all: bool
     """Whether a folder's files that have no audio are packed too."""
     uses_metadata: bool
@@ -113,7 +114,9 @@ class Packer:
 
     def _kind_of(self, urls: list[str]) -> _InputKind:
         """The one kind of all the inputs, which are checked on the way."""
-        kind, *others = set(map(_kind_of_one, urls))
+        has_options = self.root or self.reading != Reading()
+        kinds = {kind for url in urls if (kind := self._kind_of_one(url))}
+        kind, *others = kinds or {"manifest" if has_options else "shards"}
         if others or (kind == "folder" and len(urls) > 1):
             raise UsageError("give one folder (the parent of several), or manifests, or shards.")
         for url in urls:
@@ -129,12 +132,19 @@ class Packer:
                 raise ShardNotFoundError(
                     "no such file or folder. Check its spelling and the working directory.", url=url
                 )
-        if kind != "manifest" and (self.root or self.reading != Reading()):
+        if (kind == "shards" and has_options) or (kind == "folder" and self.root):
             raise UsageError(
                 "--root, --on, --delimiter, --columns and --segments are for a manifest, such as a "
                 ".jsonl or .csv file."
             )
         return kind
+
+    def _kind_of_one(self, url: str) -> _InputKind | None:
+        if os.path.isdir(local_path(url) or "") or (is_remote(url) and url.endswith("/")):
+            return "folder"
+        if is_table(url):
+            return role_of_table(url, Access(self.output.options, cache_size=0))
+        return "manifest" if is_manifest(url) else "shards"
 
     def _list(self, kind: _InputKind, urls: list[str]) -> list[Item]:
         """The samples of a folder or of manifests."""
@@ -145,6 +155,7 @@ class Packer:
             keys=self.keys,
             root=self.root,
             reading=self.reading,
+            key_column=self.key_column,
             uses_metadata=self.uses_metadata,
             keeps_all=self.keeps_all,
             is_excluded=self.output.names,
@@ -172,7 +183,9 @@ class Packer:
     def _spool(self, urls: list[str], folder: str, pool: ProcessPool) -> Iterator[Item]:
         """The samples of shards, which the workers unpack into `folder` a few at a time."""
         keys = self.keys or "first-dot"
-        spool = functools.partial(spool_shard, options=self.output.options, keys=keys)
+        spool = functools.partial(
+            spool_shard, options=self.output.options, keys=keys, key_column=self.key_column
+        )
         jobs = [(url, os.path.join(folder, str(number))) for number, url in enumerate(urls)]
         seen: set[int] = set()
         for _, (items, problems) in in_order(pool, spool, jobs, min(pool.count, _SPOOLS_AHEAD)):
@@ -181,16 +194,12 @@ class Packer:
                     message = (
                         "the key is a duplicate. Both samples are kept; rename one if they differ."
                     )
+                    if is_table(item.shard or ""):
+                        message += " --key-column takes the keys from another column."
                     problems.append(warning("duplicate-key", message, item.shard, item.key))
                 seen.add(hash(item.key))
             self._report(problems)
             yield from items
-
-
-def _kind_of_one(url: str) -> _InputKind:
-    if os.path.isdir(local_path(url) or "") or (is_remote(url) and url.endswith("/")):
-        return "folder"
-    return "manifest" if is_manifest(url) else "shards"
 
 
 def _shuffled(items: Iterable[Item], seed: int) -> list[Item]:

@@ -12,7 +12,7 @@ from ..._problems import Problem, warning
 from ...corpus._file_kinds import is_audio, is_clutter
 from ...corpus._items import Item, Part
 from ...errors import ShardAudioError
-from ...formats._keys import KeyRule, MemberName, Naming
+from ...formats._keys import ColumnChoice, KeyRule, MemberName, Naming
 from ...index._beside import DAMAGED_INDEX, examine_beside
 from ...index._members import address_of, group, naming_errors, read_against, read_members
 from ...storage._access import Options
@@ -21,14 +21,15 @@ from ...storage._redact import redact
 
 
 def spool_shard(
-    job: tuple[str, str], options: Options, keys: KeyRule
+    job: tuple[str, str], options: Options, keys: KeyRule, key_column: str | None
 ) -> tuple[list[Item], list[Problem]]:
     """Copy a shard's members to a spool. `job` is the shard's URL and the spool's path.
 
     Samples with a bad member are left out, and so is one that a cut may have split.
     """
     url, spool = job
-    shard, naming = redact(url), Naming(keys, keep_keyless=True, skip_meta=None)
+    shard = redact(url)
+    naming = Naming(keys, keep_keyless=True, skip_meta=None, choice=ColumnChoice(key_column))
     names: list[MemberName] = []
     parts: list[Part | None] = []
     problems: list[Problem] = []
