@@ -38,6 +38,15 @@ _GUESS_LENGTH = ("aac", "ac3", "amr", "dts", "loas", "mpeg", "mpegts")
 _AMR_PAUSE_BYTES = 7
 _AMR_RATES = {"amr_nb": 8000, "amr_wb": 16000}
 _AMR_FRAMES_A_SECOND = 50
+_FEW_PARTS = 4
+
+
+def is_one_of_many(part: range, meta: AudioMetaData) -> bool:
+    """Whether to keep a whole decode for the clip's other parts, which may wait in a buffer.
+
+    A few long parts rather decode it again. The last may be short however few there are.
+    """
+    return len(part) * _FEW_PARTS < meta.num_frames and part.stop < meta.num_frames
 
 
 class AvClip(Clip):
@@ -49,13 +58,13 @@ class AvClip(Clip):
         self._samples, self.meta = self._decode()
 
     def read_into(self, start: int, out: Samples) -> None:
-        samples = self._decode()[0] if self._samples is None else self._samples
+        if (samples := self._samples) is None:
+            samples = self._decode()[0]
         out[:] = samples[:, start : start + out.shape[1]]
         check_finite(out)
 
     def seek_into(self, start: int, out: Samples) -> None:
-        """It keeps the samples, since the clip's other excerpts will follow."""
-        if self._samples is None:
+        if self._samples is None and is_one_of_many(range(start, start + out.shape[1]), self.meta):
             self._samples = self._decode()[0]
         self.read_into(start, out)
 

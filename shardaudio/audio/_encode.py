@@ -82,6 +82,12 @@ def encode_audio(samples: NDArray[Any], rate: int, format: str, bits: int | None
     return Encoded(data, rate, int(np.count_nonzero(np.abs(values) > 1)))
 
 
+class StandInWav(bytes):
+    """The exact samples of an edited clip, whose member may be named for another format."""
+
+    __slots__ = ()
+
+
 def encode_clip(clip: Clip) -> bytes:
     """A file of exactly the clip's samples: FLAC if it came from FLAC and fits, and else WAV."""
     meta, as_stored = clip.meta, Rendering()
@@ -92,7 +98,8 @@ def encode_clip(clip: Clip) -> bytes:
     # FLAC's common subset, which alone libsndfile writes, lacks some depths and rates.
     is_common_rate = meta.sample_rate < 1 << 16 or meta.sample_rate in range(0, 655_351, 10)
     is_flac = meta.encoding == "FLAC" and is_common_rate and _is_exact(samples, 24)
-    return encode_audio(samples, meta.sample_rate, "flac" if is_flac else "wav").data
+    data = encode_audio(samples, meta.sample_rate, "flac" if is_flac else "wav").data
+    return data if is_flac else StandInWav(data)
 
 
 def pcm_bytes(integers: NDArray[Any], bits: int) -> bytes:

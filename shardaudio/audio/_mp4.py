@@ -19,7 +19,7 @@ import numpy as np
 
 from .._limits import TRUSTED_SAMPLES_PER_BYTE
 from ..errors import AudioError
-from ._av import AvClip, decode_track, open_track
+from ._av import AvClip, decode_track, is_one_of_many, open_track
 from ._clip import AudioMetaData, Clip, Samples, check_finite, damaged
 
 if TYPE_CHECKING:
@@ -155,7 +155,8 @@ class Mp4Clip(Clip):
         may_seek = self._can_seek and self._reads <= _MOST_SEEKS and self._samples is None
         if may_seek and (window := self._seek(start, stop)) is not None:
             return window
-        if self._reads == 1:
+        shares = self._reads > 1 and is_one_of_many(range(start, stop), self.meta)
+        if self._samples is None and not shares:
             return self._from_start(stop)[:, start:stop]
         with self._lock:
             if (samples := self._samples) is None:

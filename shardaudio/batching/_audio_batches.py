@@ -212,7 +212,10 @@ class AudioBatches(StatefulStage[FormatState]):
         tracks = {name: self._track(sample, name, clips[name], draw, metas) for name in clips}
         padded = [tracks[field] for field in fields]
         others = {field: track for field, track in tracks.items() if field not in fields}
-        width = max(self._fit(sample, track) for track in padded)
+        # A window is whole frames of one stem, so at another rate it may be a little longer.
+        rates = {track.clip.meta.sample_rate for track in padded}
+        slack_seconds = 2 / min(rates) if len(rates) > 1 else 0
+        width = max(self._fit(sample, track, slack_seconds) for track in padded)
         return BatchRow(id, sample, padded, others, width)
 
     def _track(
@@ -228,14 +231,15 @@ class AudioBatches(StatefulStage[FormatState]):
         except AudioError as error:
             raise undecodable(sample, field, error) from error
 
-    def _fit(self, sample: dict[str, Any], track: Track) -> int:
+    def _fit(self, sample: dict[str, Any], track: Track, slack_seconds: float = 0) -> int:
         """The width that the track needs."""
         window, meta, padding = track.window, track.clip.meta, self._padding
         if not padding.seconds:
             return window.length
         width = padding.frames(self._rendering.rate(meta))
         # Resampling rounds up, which must not make a window of just that duration too long.
-        if window.length > width and window.count > padding.frames(meta.sample_rate):
+        most = padding.frames(meta.sample_rate) + slack_seconds * meta.sample_rate
+        if window.length > width and window.count > most:
             raise unsuitable(
                 sample,
                 track.field,

@@ -61,6 +61,8 @@ def as_lengths(lengths: Sequence[int]) -> torch.Tensor:
 
 def as_sequence(value: Any) -> torch.Tensor | None:
     """None if the value is no list, array or tensor of numbers."""
+    if isinstance(value, np.ndarray):  # torch takes neither reversed nor big-endian ones.
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
     try:
         is_tensor = isinstance(value, torch.Tensor)
         tensor: torch.Tensor = value if is_tensor else torch.tensor(value, device="cpu")

@@ -104,7 +104,8 @@ class Recording(SampleClips):
 
         def cut_clip(clip: Clip) -> Clip:
             excerpt, offset = excerpt_of(clip, cut, is_only_cut, match.names_source)
-            offsets.update(offset)
+            if offset:  # A row may also name a window.
+                offsets[OFFSET] = float(self.members.get(OFFSET) or 0) + offset[OFFSET]
             return excerpt
 
         return self.transformed(cut_clip) | offsets

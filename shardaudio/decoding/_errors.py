@@ -41,12 +41,17 @@ class DecodingError(ShardAudioError, webdataset.DecodingError, ValueError):
         return type(self), (), {**self.__dict__, "args": self.args, "sample": None}
 
 
+def _url(sample: Mapping[str, Any]) -> str | None:
+    url = sample.get("__url__")
+    return url if isinstance(url, str) else None  # A batch has a list.
+
+
 def _member(sample: Mapping[str, Any], field: str | None) -> str | None:
     return ".".join(str(part) for part in (sample.get("__key__"), field) if part) or None
 
 
 def unsuitable(sample: Mapping[str, Any], field: str | None, problem: str) -> SampleError:
-    return SampleError(problem, url=sample.get("__url__"), member=_member(sample, field))
+    return SampleError(problem, url=_url(sample), member=_member(sample, field))
 
 
 def undecodable(sample: Mapping[str, Any], field: str, cause: Exception) -> DecodingError:
@@ -63,7 +68,7 @@ def undecodable(sample: Mapping[str, Any], field: str, cause: Exception) -> Deco
         )
     error = DecodingError(
         problem,
-        url=sample.get("__url__"),
+        url=_url(sample),
         member=_member(sample, field),
         key=sample.get("__key__"),
         k=field,
@@ -71,6 +76,15 @@ def undecodable(sample: Mapping[str, Any], field: str, cause: Exception) -> Deco
     )
     error.__cause__ = cause
     return error
+
+
+def require_sample(sample: Any, stage: str) -> None:
+    """For a stage that works on one clip at a time."""
+    require_dict(sample, stage)
+    if isinstance(dict.get(sample, "__key__"), list):
+        raise TypeError(
+            f"{stage} takes single samples, not batches. Put it before audio_batches and batched."
+        )
 
 
 def require_dict(sample: object, stage: str) -> None:

@@ -18,7 +18,8 @@ from ._clips import clip_fields, is_decoded, open_field
 from ._errors import undecodable
 from ._lazy import LazyAudio, as_sample, raw_members
 
-_INDEXED = ("OPUS", "VORBIS")  # Open, they hold an index of a fifth of their size.
+_INDEXED = ("OPUS", "VORBIS")  # Open in Ogg, they hold an index of a fifth of their size.
+_QUICKLY_INDEXED_BYTES = 1 << 18
 
 
 def transform_sample(
@@ -31,15 +32,20 @@ def transform_sample(
 class _Closable(Clip):
     """A clip that waits in a buffer as its bytes alone, and is opened again when it is read."""
 
-    def __init__(self, clip: Clip, reopen: Callable[[], Clip]) -> None:
-        self.meta, self._reopen = clip.meta, reopen
+    def __init__(self, clip: Clip, field: str, data: bytes) -> None:
+        self.meta, self._field, self._data = clip.meta, field, data
         self._clip: Clip | None = clip
 
+    def _open(self) -> Clip:
+        return self._clip or open_field({self._field: self._data}, self._field)
+
     def read_into(self, start: int, out: Samples) -> None:
-        (self._clip or self._reopen()).read_into(start, out)
+        self._open().read_into(start, out)
 
     def seek_into(self, start: int, out: Samples) -> None:
-        self._clip = clip = self._clip or self._reopen()  # Its other excerpts will follow.
+        clip = self._open()
+        if len(self._data) > _QUICKLY_INDEXED_BYTES:  # Its other excerpts will follow.
+            self._clip = clip
         clip.seek_into(start, out)
 
     def shrink(self) -> None:
@@ -65,8 +71,9 @@ class SampleClips:
             except ShardAudioError as error:
                 clips[field] = " ".join(error.args)
                 continue
-            if clip.meta.encoding in _INDEXED and type(data := self.members[field]) is bytes:
-                clips[field] = _Closable(clip, functools.partial(open_field, {field: data}, field))
+            data = self.members[field]
+            if clip.meta.encoding in _INDEXED and type(data) is bytes and data.startswith(b"OggS"):
+                clips[field] = _Closable(clip, field, data)
         return clips
 
     @functools.cached_property

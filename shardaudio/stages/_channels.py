@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from webdataset import reraise_exception
 
 from .._limits import CHANNELS
@@ -30,6 +31,8 @@ class Channels(Stage):
     def __init__(
         self, channels: int | Iterable[int], *, handler: Handler = reraise_exception
     ) -> None:
+        if isinstance(channels, torch.Tensor):
+            channels = channels.tolist()
         self._is_count = not isinstance(channels, Iterable)
         given = list(channels) if isinstance(channels, Iterable) else [channels]
         least = 1 if self._is_count else 0

@@ -48,13 +48,10 @@ class Crops(FlatMap):
 
         def crops(clips: SampleClips) -> list[dict[str, Any]]:
             draws = [draw_for(key, (context.current_id, n)) for n in range(self._count)]
-            parts = [
+            return [
                 part(clips, f"-crop{number}", functools.partial(self._frames, clips, draw))
                 for number, draw in enumerate(draws)
             ]
-            if self._count == 1:  # It has nobody to share the open clips with.
-                clips.shrink()
-            return parts
 
         return edit_each(inputs, crops, "crops", self._handler, context)
 

@@ -7,12 +7,13 @@ without these stages, so one handler there takes all damage.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from ..audio._clip import AudioMetaData, Clip
 from ..audio._transforms import Excerpt
-from ..decoding._errors import require_dict, unsuitable
+from ..decoding._errors import require_sample, unsuitable
 from ..decoding._lazy import as_sample
 from ..decoding._offsets import OFFSET, offset_at
 from ..decoding._transforming import SampleClips
@@ -21,6 +22,7 @@ from ..engine._stage import Context, Stage
 from ..errors import ShardAudioError
 
 _MUTABLE = (dict, list)
+_PART_SUFFIXES = re.compile(r"(-(win|crop)\d+)+$")
 
 Editor: TypeAlias = Callable[[SampleClips], Iterable[dict[str, Any]]]
 """Gives the samples that one sample becomes."""
@@ -31,7 +33,7 @@ def edit_each(
 ) -> Iterator[dict[str, Any]]:
     """The outputs of the stage `name`."""
     for sample in inputs:
-        require_dict(sample, name)
+        require_sample(sample, name)
         try:
             clips = SampleClips(sample)
             if not clips.fields:
@@ -43,6 +45,7 @@ def edit_each(
                     "the sample with a handler.",
                 )
             yield from edit(clips)
+            clips.shrink()  # Whatever still refers to them waits in a buffer.
         except ShardAudioError as error:
             if not context.handle(handler, error):
                 return
@@ -54,10 +57,14 @@ def own_key(stage: Stage, name: str, context: Context) -> int:
 
 
 def whole(clips: SampleClips, transform: Callable[[Clip], Clip]) -> dict[str, Any]:
-    """The sample with each clip transformed. It holds no decoded samples that it did not before."""
-    sample = as_sample({**clips.members, **clips.transformed(transform)})
-    clips.shrink()
-    return sample
+    """The sample with each clip transformed."""
+    return as_sample({**clips.members, **clips.transformed(transform)})
+
+
+def recording_key(sample: Mapping[str, Any]) -> str:
+    """The key that a window or a crop was made from. Any other sample's is its own."""
+    key = str(sample["__key__"])
+    return _PART_SUFFIXES.sub("", key) if OFFSET in sample else key
 
 
 def part(

@@ -10,7 +10,7 @@ from webdataset import reraise_exception
 
 from ..decoding._clips import clip_fields
 from ..decoding._cutting import Recording, RowWithCut, cut_in
-from ..decoding._errors import DecodingError, require_dict, unsuitable
+from ..decoding._errors import DecodingError, require_sample, unsuitable
 from ..decoding._lazy import as_sample, raw_members
 from ..engine._scope import Handler
 from ..engine._stage import Context
@@ -27,6 +27,7 @@ from ..labels._pairing import Pairing
 from ..storage._access import Access
 from ..storage._redact import redact
 from ..storage._urls import Urls
+from ._editing import recording_key
 from ._flat_map import FlatMap
 
 _Part = tuple[Cut | None, list[Match]]
@@ -85,7 +86,7 @@ class Join(FlatMap):
     def outputs(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
         matcher = Matcher(self._manifest, self._pair(context), self._many)
         for sample in inputs:
-            require_dict(sample, "join")
+            require_sample(sample, "join")
             if row := self._plain_row(sample, matcher):
                 yield {**sample, "meta": row}
                 continue
@@ -158,7 +159,9 @@ class Join(FlatMap):
         """The sample's rows, and the cut that `pack` or an earlier join has made."""
         if "__key__" not in sample:
             raise SampleError("the sample has no __key__ to look up. Keep it in the stages before.")
-        names = names_of_sample(str(sample["__key__"]), fields)
+        key, whole_key = str(sample["__key__"]), recording_key(sample)
+        names_of_whole = names_of_sample(whole_key, fields) if whole_key != key else []
+        names = [*names_of_sample(key, fields), *names_of_whole]
         shard = str(sample.get("__url__", ""))
         made = cut_in(earlier[0]) if earlier else None
         ids = _segment_ids(earlier[0], names[-1]) if made else []
@@ -177,6 +180,12 @@ class Join(FlatMap):
         if not made and "json" in sample and any(match.has_span for match in matches):
             made = recording.packed_cut(self._reading)
             matches = of_this_segment(name, matches) if made else matches
+        if not made and name in names_of_whole and any(match.has_span for match in matches):
+            raise SampleError(
+                f"it is a part of {whole_key!r}, of which rows such as "
+                f"{self._manifest.describe(matches[0].row)} state spans. Put join() before "
+                "windows() and crops(), or pass segments=False if the times are only labels."
+            )
         if matches:
             return matcher.settle(name, matches), made
         if others:

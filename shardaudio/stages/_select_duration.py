@@ -9,7 +9,7 @@ from typing import Any
 from webdataset import reraise_exception
 
 from ..decoding._clips import find_field, open_field
-from ..decoding._errors import require_dict
+from ..decoding._errors import require_sample
 from ..engine._scope import Handler
 from ..engine._stage import Context, Stage
 from ..errors import ShardAudioError
@@ -47,7 +47,7 @@ class SelectDuration(Stage):
 
     def apply(self, inputs: Iterator[Any], context: Context) -> Iterator[Any]:
         for sample in inputs:
-            require_dict(sample, "select_duration")
+            require_sample(sample, "select_duration")
             try:
                 meta = open_field(sample, find_field(sample, self._field)).meta
             except ShardAudioError as error:

@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..audio._encode import FORMATS, encode_audio
+from ..audio._encode import FORMATS, StandInWav, encode_audio
+from ..audio._probe import open_clip
+from ..audio._render import Rendering
+from ..audio._source import MemorySource
 from ..errors import SampleError, ShardAudioError
 from ._names import ADDED_BY_READERS
 from ._tar_stream import compressor
@@ -30,6 +33,8 @@ def encode_values(
         extension = field.removesuffix(".gz").rpartition(".")[2].lower()
         if isinstance(value, str):
             data = value.encode()
+        elif isinstance(value, StandInWav) and extension in FORMATS and extension != "wav":
+            data = _encode_clip(_decoded(value), extension, bits, member)
         elif isinstance(value, _BYTES):
             data = bytes(value)
         elif extension in handlers:
@@ -47,6 +52,11 @@ def encode_values(
             data = gzip.compress(data) + gzip.flush()
         encoded[field] = data
     return encoded
+
+
+def _decoded(data: bytes) -> tuple[Any, int]:
+    clip, as_stored = open_clip(MemorySource(data)), Rendering()
+    return as_stored.render(clip, as_stored.crop(clip.meta, 0)), clip.meta.sample_rate
 
 
 def _as_array(value: Any) -> Any:

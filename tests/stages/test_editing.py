@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import tracemalloc
 from collections import Counter
 from fractions import Fraction
@@ -287,7 +288,99 @@ def test_writers_take_edited_samples(tmp_path):
     written = sa.WebDataset(tmp_path / "a.tar")
     assert keys_of(written) == ["x-win0", "x-win1", "x-win2"]
     for sample, expected in zip(written, audio_of(edited), strict=True):
-        np.testing.assert_array_equal(reference(sample["flac"]), expected)
+        np.testing.assert_allclose(reference(sample["flac"]), expected, rtol=0, atol=2**-23)
+
+
+@pytest.mark.parametrize("form", ["encoded", "read by a map"])
+@pytest.mark.parametrize(
+    ("extension", "encoding"),
+    [("flac", "FLAC"), ("mp3", "MP3"), ("opus", "OPUS"), ("ogg", "VORBIS"), ("wav", "PCM_F")],
+)
+def test_a_writer_encodes_an_edited_clip_by_its_extension(tmp_path, form, extension, encoding):
+    edited = in_form(dataset({extension: encode(SOUND, extension)}).speed([1.25]), form)
+    with sa.TarWriter(tmp_path / "a.tar") as writer:
+        writer.write(pickle.loads(pickle.dumps(next(iter(edited)))))
+    (sample,) = sa.WebDataset(tmp_path / "a.tar")
+    assert sa.info(sample[extension]).encoding == encoding
+    assert reference(sample[extension]).shape == (2, 32_000)
+
+
+@either_form
+def test_a_part_is_joined_by_its_own_key_or_else_its_recordings(form, tmp_path):
+    rows = write(tmp_path / "a.csv", b"id,text\nx,whole\n")
+    parts = dataset({"flac": FLAC}, form=form).windows(1)
+    assert [s["meta"]["text"] for s in parts.crops(2, 0.1).join(rows)] == ["whole"] * 6
+    rows = write(tmp_path / "b.csv", b"id,offset,duration\nx-win1,0.25,0.5\n")
+    (segment,) = parts.join(rows, handler=sa.ignore_and_continue)
+    assert segment["__offset__"] == 1.25
+
+
+def test_a_recordings_segments_are_not_cut_from_its_windows(tmp_path):
+    rows = write(tmp_path / "a.csv", b"id,offset,duration\nx,0.25,0.5\n")
+    windows = dataset({"flac": FLAC}).windows(1)
+    with pytest.raises(sa.SampleError, match=r"Put join\(\) before windows"):
+        list(windows.join(rows))
+    assert keys_of(windows.join(rows, segments=False)) == ["x-win0", "x-win1", "x-win2"]
+
+
+def test_a_key_that_only_looks_like_a_windows_gets_no_other_clips_row(tmp_path):
+    rows = write(tmp_path / "a.csv", b"id,text\nx,whole\n")
+    with pytest.raises(sa.SampleError, match="no row"):
+        list(dataset({"__key__": "x-win0", "flac": FLAC}).join(rows))
+
+
+@pytest.mark.parametrize("call", ["windows(1)", "speed([1.1])", "select_duration(1)"])
+def test_a_stage_after_batching_says_where_it_belongs(call):
+    batches = dataset({"flac": FLAC}).audio_batches(1)
+    with pytest.raises(TypeError, match="before audio_batches"):
+        list(batches.compose(eval(f"sa.{call}")))
+    with pytest.raises(sa.SampleError, match="has no audio"):  # Its URL is a list.
+        list(batches.audio_batches(1))
+
+
+@pytest.mark.parametrize(
+    ("rates", "seconds"), [((16000, 22050), 0.25), ((22050, 44100), 0.35), ((11025, 48000), 0.3)]
+)
+def test_windows_of_stems_at_two_rates_fit_the_same_pad_seconds(rates, seconds):
+    stems = {f"{rate}.wav": (torch.ones(1, 2 * rate), rate) for rate in rates}
+    options = {"field": list(stems), "sample_rate": 16000, "pad_seconds": seconds}
+    (batch,) = dataset(stems).windows(seconds).audio_batches(99, **options)
+    assert batch["audio"].shape == (math.ceil(2 / seconds), 1, round(seconds * 16000))
+    with pytest.raises(sa.SampleError, match="more than pad_seconds"):
+        list(dataset(stems).windows(seconds + 0.001).audio_batches(99, **options))
+
+
+def test_channels_and_padded_members_may_be_any_array():
+    sample = {"flac": FLAC, "a": np.arange(3)[::-1], "b": np.arange(3, dtype=">i4")}
+    picked = dataset(sample).channels(torch.tensor([1]))
+    (batch,) = picked.audio_batches(1, pad_values={"a": 0, "b": 0})
+    assert (batch["a"].tolist(), batch["b"].tolist()) == ([[2, 1, 0]], [[0, 1, 2]])
+    assert_close(batch["audio"][0].numpy(), reference(FLAC)[1:])
+
+
+def held(make):
+    """The bytes of what it returns."""
+    make()  # A first use imports.
+    tracemalloc.start()
+    kept = make()  # noqa: F841
+    size = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    return size
+
+
+@pytest.mark.parametrize("extension", ["opus", "ogg", "webm", "m4a"])
+def test_windows_of_short_clips_add_little_to_a_buffer_even_once_read(tmp_path, extension):
+    path = tmp_path / f"a.{extension}"
+    program("ffmpeg", "-i", "-", path, data=encode(signal(10 * RATE, 2)))
+    shard = tar_bytes((f"{n}.{extension}", path.read_bytes()) for n in range(6))
+    clips = sa.WebDataset(write(tmp_path / "a.tar", shard))
+
+    def read_windows():
+        windows = list(clips.windows(6))
+        assert len(audio_of(sa.FluidWrapper(windows), extension)) == 12
+        return windows
+
+    assert held(read_windows) < 1.1 * held(lambda: list(clips))
 
 
 @pytest.mark.parametrize("extension", ["flac", "mp3", "opus", "ogg"])
@@ -295,17 +388,9 @@ def test_edits_add_little_to_a_buffer(tmp_path, extension):
     data = encode(signal(10 * RATE), extension)
     shard = write(tmp_path / "a.tar", tar_bytes((f"{n}.{extension}", data) for n in range(30)))
 
-    def held(samples):
-        list(samples)  # A first use imports.
-        tracemalloc.start()
-        buffer = list(samples)  # noqa: F841
-        size = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-        return size
-
     clips = sa.WebDataset(shard)
     edited = clips.channels(2).speed([0.9]).crops(1, 5)
-    assert held(edited) < 1.1 * held(clips)
+    assert held(lambda: list(edited)) < 1.1 * held(lambda: list(clips))
     assert audio_of(edited.slice(1), extension)[0].shape == (2, 5 * RATE)
 
 
