@@ -188,7 +188,13 @@ class ReadPositions(ReadShards):
 
 def _weight_sums(weights: ArrayLike, count: int) -> NDArray[np.float64]:
     """Running sums that end at 1."""
-    values = np.asarray(weights, np.float64)
+    try:
+        values = np.asarray(weights, np.float64)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "Weights must be a list or an array of numbers, in the order of keys(), not this "
+            f"{type(weights).__name__}."
+        ) from None
     if values.shape != (count,):
         raise ValueError(
             f"Give one weight for each of the {count:,} samples, in order of position, not weights "

@@ -141,6 +141,11 @@ def test_resume_equals_no_stop(small, job):
     check_resume(lambda: JOBS[job](small))
 
 
+def test_weights_by_key_are_refused(shards):
+    with pytest.raises(ValueError, match=r"in the order of keys\(\), not this dict"):
+        shards.stream(dict.fromkeys(shards.keys(), 1))
+
+
 def test_a_state_is_refused_under_other_weights(shards):
     state = saved(sa.WebLoader(shards.stream(range(40))))
     with pytest.raises(sa.StateError, match="weights"):
