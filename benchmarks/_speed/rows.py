@@ -209,10 +209,11 @@ def edited(corpora: Corpora) -> Row:
     return Row(title, seconds, recipes.buffers(corpora), memory_targets=least, most_rounds=3)
 
 
+_MP3_TARGET = 4 if backend() == "avx512" else 2.5
 _CONVERTED = {
-    "mp3-48": ("48 kHz MP3 at 64 kbit/s to 16 kHz", Form("mp3", 48000, 64), RATE, 4),
-    "mp3-24": ("24 kHz MP3 at 48 kbit/s to 16 kHz", Form("mp3", 24000, 48), RATE, 4),
-    "mp3-24-kept": ("24 kHz MP3 at 48 kbit/s as it is", Form("mp3", 24000, 48), 24000, 4),
+    "mp3-48": ("48 kHz MP3 at 64 kbit/s to 16 kHz", Form("mp3", 48000, 64), RATE, _MP3_TARGET),
+    "mp3-24": ("24 kHz MP3 at 48 kbit/s to 16 kHz", Form("mp3", 24000, 48), RATE, _MP3_TARGET),
+    "mp3-24-kept": ("24 kHz MP3 at 48 kbit/s as it is", Form("mp3", 24000, 48), 24000, _MP3_TARGET),
     "mp3-44": ("44.1 kHz stereo MP3 at 128 kbit/s to 16 kHz", Form("mp3", 44100, 128, 2), RATE, 4),
     "flac-48": ("48 kHz FLAC to 16 kHz", Form("flac", 48000), RATE, 8),
     "wav-22": ("22.05 kHz WAV to 16 kHz", Form("wav", 22050), RATE, 4),

@@ -96,7 +96,7 @@ def free_a_large_block() -> None:
     """Until glibc has seen a large block freed, it returns each clip's memory to the system.
 
     The next clip then pays a page fault for every 4 kB, which makes resampling 1.5 times as slow.
-    So the first decode frees one such block. Its pages are never touched.
+    So the first decode frees one, of nearly the largest size that counts. It is never touched.
     """
     np.empty(30 << 20, np.uint8)
 
