@@ -10,7 +10,7 @@ import webdataset
 import shardaudio as sa
 from shardaudio.audio._backend import available_backends, backend
 
-from . import checks, decoders, pipelines, recipes
+from . import checks, decoders, parquet, pipelines, recipes
 from .corpora import RATE, SHARDS, SHUFFLE_BUFFER, Corpora, Corpus, Form
 from .floors import floor
 from .measure import Contender, Work
@@ -19,6 +19,7 @@ from .pipelines import BATCH_SIZE, CROP_SECONDS
 OURS, FLOOR, FASTEST = "shardaudio", "floor", "the fastest peer"
 WITH_SOUNDFILE, WITH_MINIAUDIO = "webdataset with soundfile", "webdataset with miniaudio"
 TWO_THREADS, TWO_PROCESSES = f"{OURS}, `threads=2`", f"{OURS}, two processes"
+FROM_TAR, WITH_DATASETS = f"{OURS}, from tar", "`datasets` with miniaudio"
 _CONVERTED_REPEATS = 4  # so that a pass is more than the two batches whose memory is new
 LONG_PASS = 8  # repeats of the corpus, so that starting workers is a small part
 
@@ -82,7 +83,7 @@ def _peer_pipelines(corpus: Corpus, repeats: int) -> dict[str, torch.utils.data.
         WITH_SOUNDFILE: pipelines.with_webdataset(urls, extension, decoders.with_soundfile),
         WITH_MINIAUDIO: pipelines.with_webdataset(urls, extension, decoders.with_miniaudio),
         "Lhotse Shar": pipelines.WithShar(corpus, repeats),
-        "`datasets` with miniaudio": pipelines.WithDatasets(urls, extension),
+        WITH_DATASETS: pipelines.WithDatasets(urls, extension),
     }
 
 
@@ -127,6 +128,18 @@ def converted(title: str, form: Form, rate: int, target: float, corpora: Corpora
     contenders.append(_batch_floor(corpus, widths, _CONVERTED_REPEATS))
     seconds = sum(corpus.seconds) * _CONVERTED_REPEATS
     return Row(title, seconds, contenders, {WITH_SOUNDFILE: target}, most_rounds=5)
+
+
+def from_parquet(title: str, write: parquet.Writer, corpora: Corpora) -> Row:
+    corpus = corpora.flac
+    urls, check = parquet.shards_of(corpus, write), checks.of_batches(corpus)
+    contenders = [
+        Contender(OURS, pipelines.ours(urls).__iter__, check),
+        Contender(FROM_TAR, pipelines.ours(corpus.shards).__iter__, check),
+        Contender(WITH_DATASETS, parquet.WithDatasetsParquet(urls).__iter__, check),
+        _batch_floor(corpus, corpus.seconds, 1),
+    ]
+    return Row(title, sum(corpus.seconds), contenders, {FROM_TAR: 0.77, WITH_DATASETS: 3})
 
 
 def undecoded(corpora: Corpora) -> Row:
@@ -196,10 +209,11 @@ def edited(corpora: Corpora) -> Row:
     return Row(title, seconds, recipes.buffers(corpora), memory_targets=least, most_rounds=3)
 
 
+_MP3_TARGET = 4 if backend() == "avx512" else 2.5
 _CONVERTED = {
-    "mp3-48": ("48 kHz MP3 at 64 kbit/s to 16 kHz", Form("mp3", 48000, 64), RATE, 4),
-    "mp3-24": ("24 kHz MP3 at 48 kbit/s to 16 kHz", Form("mp3", 24000, 48), RATE, 4),
-    "mp3-24-kept": ("24 kHz MP3 at 48 kbit/s as it is", Form("mp3", 24000, 48), 24000, 4),
+    "mp3-48": ("48 kHz MP3 at 64 kbit/s to 16 kHz", Form("mp3", 48000, 64), RATE, _MP3_TARGET),
+    "mp3-24": ("24 kHz MP3 at 48 kbit/s to 16 kHz", Form("mp3", 24000, 48), RATE, _MP3_TARGET),
+    "mp3-24-kept": ("24 kHz MP3 at 48 kbit/s as it is", Form("mp3", 24000, 48), 24000, _MP3_TARGET),
     "mp3-44": ("44.1 kHz stereo MP3 at 128 kbit/s to 16 kHz", Form("mp3", 44100, 128, 2), RATE, 4),
     "flac-48": ("48 kHz FLAC to 16 kHz", Form("flac", 48000), RATE, 8),
     "wav-22": ("22.05 kHz WAV to 16 kHz", Form("wav", 22050), RATE, 4),
@@ -216,6 +230,12 @@ ROWS: dict[str, Callable[[Corpora], Row]] = {
     "workers": workers,
     "wav": wav,
     **{name: functools.partial(converted, *row) for name, row in _CONVERTED.items()},
+    "parquet": functools.partial(
+        from_parquet, "FLAC in `datasets`' Parquet to batches", parquet.as_datasets
+    ),
+    "parquet-snappy": functools.partial(
+        from_parquet, "FLAC in pyarrow's Parquet (Snappy) to batches", parquet.as_pyarrow
+    ),
     "undecoded": undecoded,
     "crops": crops,
     "threads": threads,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -34,11 +34,55 @@ def _is_side_file(name: str) -> bool:
     return name.lower() in _SIDE_FILES or name.lower().endswith(_SIDE_STREAMS)
 
 
+def readable_key(stem: str, keys: KeyRule | None) -> str:
+    """Readers pass over a name that starts with a dot, and by default end a key at its first."""
+    folder, slash, base = stem.rpartition("/")
+    if keys == "last-dot":
+        return folder + slash + base.lstrip(".").rjust(len(base), "_")
+    return folder + slash + base.replace(".", "_")
+
+
 class MemberName(NamedTuple):
     path: str
     key: str | None
     """None for a file that belongs to no sample."""
     field: str
+
+    @property
+    def place(self) -> int | None:
+        """Its sample's number, where the format knows that, and the names need not tell."""
+        return None
+
+
+class PlacedName(MemberName):
+    place: int = 0
+
+    @classmethod
+    def of(cls, name: MemberName, place: int) -> PlacedName:
+        placed = _new_tuple(cls, name)
+        placed.place = place
+        return placed
+
+
+class ColumnChoice(NamedTuple):
+    """The options for shards that are tables."""
+
+    key_column: str | None = None
+    columns: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, key_column: str | None, columns: Iterable[str] | None) -> ColumnChoice:
+        if not isinstance(key_column, str | None):
+            raise TypeError(f"key_column must be the name of a column, not {key_column!r}")
+        names = None if columns is None else [columns] if isinstance(columns, str) else [*columns]
+        if names is not None and not all(isinstance(name, str) for name in names):
+            raise TypeError(f"columns must be a list of names, not {columns!r}")
+        return cls(key_column, None if names is None else tuple(sorted(set(names))))
+
+    def describe(self) -> str:
+        """For states and indexes, which hold only for one choice. Empty for the default."""
+        given = {name: value for name, value in self._asdict().items() if value is not None}
+        return "".join(f", {name}={value!r}" for name, value in given.items())
 
 
 @dataclass(frozen=True)
@@ -48,6 +92,7 @@ class Naming:
     rename_files: Callable[[str], str] | None = None
     keep_keyless: bool = False
     skip_meta: re.Pattern[str] | None = _METADATA
+    choice: ColumnChoice = ColumnChoice()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         if self.keys not in ("first-dot", "last-dot"):
