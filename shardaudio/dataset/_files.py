@@ -141,16 +141,16 @@ class Files(WebDataset):
 
 def _check(listing: FileListing, empty_check: bool) -> None:
     facts, source = listing.facts, name_in_errors(listing.files.urls[0])
-    if empty_check and not (facts.samples or facts.errors):
-        raise ShardError(
-            "no audio files were found. Check its spelling, and read shards with WebDataset. Pass "
-            "empty_check=False if that is expected.",
-            url=source,
-        )
     count, first = facts.unlisted
     if count:
         warnings.warn(
             f"{source}: {count:,} audio files have no row in their metadata file, and are left "
             f"out, such as {first}. Pass metadata=False to read all the files, without rows.",
             stacklevel=3,
+        )
+    if empty_check and not (facts.samples or facts.errors):
+        raise ShardError(
+            "no audio files were found. Check its spelling, and read shards with WebDataset. Pass "
+            "empty_check=False if that is expected.",
+            url=source,
         )

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ..errors import LabelError
+from ..formats._text import to_json
 from ..storage._redact import without_queries
 from ._columns import columns_of, name_in, plain
 from ._match import Match
@@ -21,6 +22,8 @@ def merge(earlier: dict[str, Any], match: Match) -> dict[str, Any]:
             merged[column] = value
         elif column == match.column or _is_empty(value) or _are_same(old, value):
             continue  # A recording's id, say, must not replace its segment's.
+        elif to_json(old) == to_json(value):
+            continue  # Labels hold as text what Parquet shards give as bytes or dates.
         elif (
             column in match.columns.ids
             and match.has_span

@@ -87,3 +87,9 @@ def test_a_folder_takes_options_for_rows_only_if_it_has_rows(tmp_path):
     assert packed(tmp_path, folder, "--no-segments") == named(KEYS)
     with pytest.raises(sa.SampleError, match="another column than 'group'"):
         list(sa.Files(folder, key_column="group"))
+
+
+def test_a_metadata_file_without_rows_is_named_as_the_cause(tmp_path):
+    make_files(tmp_path, {**CLIPS, "metadata.parquet": parquet_bytes([])})
+    with pytest.warns(UserWarning, match="3 audio files have no row"), pytest.raises(sa.ShardError):
+        sa.Files(tmp_path)

@@ -252,6 +252,13 @@ def test_join_reads_no_audio_and_lets_no_label_replace_a_column(urls, tmp_path):
         sa.WebDataset(urls).join(write(tmp_path / "cut", parquet_bytes(ROWS)[:-1]))
 
 
+def test_join_sees_that_bytes_and_dates_agree_with_their_text(tmp_path):
+    more = {"raw": b"\xff", "days": [datetime.date(2020, 1, 2)]}
+    url = write(tmp_path / "a.parquet", parquet_bytes([ROWS[0] | more]))
+    (sample,) = sa.WebDataset(url).join(url)
+    assert sample["meta"].items() >= more.items()
+
+
 def test_join_takes_a_row_with_times_for_a_finished_segment(tmp_path):
     row = ROWS[0] | {"audio_id": "talk", "begin_time": 7.0, "end_time": 7.01}
     labels = write(tmp_path / "labels", parquet_bytes([{"id": "u000", "mood": "calm"}]))
