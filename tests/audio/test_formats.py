@@ -108,13 +108,18 @@ def test_mp3_tags_and_padding_are_passed_over(before, after):
 def test_an_mp3s_length_is_libsndfiles_whatever_its_tag_trims(rate, channels):
     data = encode(SAMPLES[:channels, :4000], "mp3", rate)
     at = data.index(b"LAME") + 21
-    trims = itertools.product([0, 576, 1105, 4095], [0, 1, 528, 529, 530, 1151, 1800, 4095])
-    files = [data[:at] + (a << 12 | b).to_bytes(3, "big") + data[at + 3 :] for a, b in trims]
-    for file in files:
-        stated = soundfile.info(io.BytesIO(file))
-        if 0 < stated.frames < 1 << 32:
-            assert sa.info(file).num_frames == stated.frames
-            assert np.allclose(sa.load(file)[0], reference(file), rtol=0, atol=1e-6)
+
+    def trimmed(delay, padding):
+        return data[:at] + (delay << 12 | padding).to_bytes(3, "big") + data[at + 3 :]
+
+    whole = reference(trimmed(0, 0))  # After a long delay, libsndfile's first samples are wrong.
+    paddings = [0, 1, 528, 529, 530, 1151, 1800, 4095]
+    for delay, padding in itertools.product([0, 576, 1105, 4095], paddings):
+        file = trimmed(delay, padding)
+        frames = soundfile.info(io.BytesIO(file)).frames
+        if 0 < frames < 1 << 32:
+            assert sa.info(file).num_frames == frames
+            assert np.allclose(sa.load(file)[0], whole[:, delay:][:, :frames], rtol=0, atol=1e-6)
 
 
 def test_mp3_behind_junk_needs_the_format_hint():
