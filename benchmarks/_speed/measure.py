@@ -6,6 +6,7 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import random
 import resource
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -114,6 +115,8 @@ class _Runner:
 
 
 def _in_turns(contenders: list[Contender], rounds: int) -> Iterator[tuple[str, float, float]]:
+    """Each round has another order, since a turn's cost depends on what ran before it."""
+    order = random.Random(0)
     with contextlib.ExitStack() as stack:
         teams = {
             each.name: [
@@ -123,7 +126,7 @@ def _in_turns(contenders: list[Contender], rounds: int) -> Iterator[tuple[str, f
             for each in contenders
         }
         for command in ["check", *["run"] * rounds]:
-            for name, runners in teams.items():
+            for name, runners in order.sample(list(teams.items()), len(teams)):
                 start = time.perf_counter()
                 for runner in runners:
                     runner.start(command)
