@@ -100,6 +100,12 @@ def test_lames_files_have_libsndfiles_samples(rate, channels, options, instructi
     np.testing.assert_allclose(decode(data)[:, : expected.shape[1]], expected, rtol=0, atol=1e-5)
 
 
+def test_lames_smallest_frames_have_ffmpegs_samples(instruction_set):
+    """Each holds three bytes of audio, and libsndfile decodes some of them wrongly."""
+    data = from_lame(24000, 2, "-b 8")
+    np.testing.assert_allclose(decode(data), with_ffmpeg(data), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("rate", RATES)
 @pytest.mark.parametrize("mode", MODES)
 def test_any_stream_has_other_decoders_samples(rate, mode, instruction_set):
