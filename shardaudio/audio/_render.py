@@ -13,7 +13,7 @@ from .._arguments import check_count, check_seconds
 from .._limits import UPSAMPLING
 from ..errors import AudioError
 from ._clip import AudioMetaData, Clip, Samples, allocate, check_decoded, free_a_large_block
-from ._flac import read_together
+from ._flac import FlacClip, read_together
 from ._resample import resample_into
 from ._transforms import Edit, ReadInto, ReadJob
 
@@ -142,10 +142,14 @@ class Rendering:
         held = 0
         for index, (clip, window, out) in enumerate(parts):
             try:
-                turn[index] = job = self._job(clip, window, out)
-            except AudioError as error:
+                job = self._job(clip, window, out)
+                if type(job.clip) is not FlacClip:  # It gains nothing by waiting for others.
+                    job.run()
+                    continue
+            except Exception as error:
                 errors[index] = error
                 continue
+            turn[index] = job
             held += 0 if job.samples is out else job.samples.size
             if held > _SAMPLES_IN_A_TURN:  # They are converted while they are in the cache.
                 errors |= _run_together(turn)

@@ -335,7 +335,8 @@ def _collate(
     sums["decoding"] += time.perf_counter() - began - (sums["reading"] - read_before)
     if isinstance(result, dict):
         context.current_id = BatchId([row.id for row in rows])
-        salt = "batch", context.lane_salt(), context.earlier_passes, context.current_id
+        # Its first row is in no other batch, and hashing all rows' ids shows with short clips.
+        salt = "batch", context.lane_salt(), context.earlier_passes, rows[0].id
         result[SEED] = context.pass_key(*salt, shared_by=context.shared_by()) >> 32
         frames, rate = sum(row.tracks[0].window.length for row in rows), result["sample_rate"]
         sums["batched_seconds"] += frames / rate
