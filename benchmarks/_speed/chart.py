@@ -33,9 +33,7 @@ def draw(outcomes: list[Outcome], path: Path) -> None:
     outcomes = [outcome for outcome in outcomes if outcome.row.targets]
     pairs = [outcomes[start : start + 2] for start in range(0, len(outcomes), 2)]
     bars = [max(len(outcome.results) - 1 for outcome in pair) for pair in pairs]
-    figure = Figure(
-        figsize=(13, 0.22 * sum(bars) + 0.45 * len(pairs) + 0.5), layout="constrained"
-    )
+    figure = Figure(figsize=(13, 0.22 * sum(bars) + 0.45 * len(pairs) + 0.5), layout="constrained")
     figure.suptitle("Hours of audio per CPU second: median and range, each panel to its own scale")
     grid = figure.add_gridspec(len(pairs), 2, height_ratios=bars)
     for number, outcome in enumerate(outcomes):

@@ -19,6 +19,7 @@ from ._transforms import Edit, ReadInto, ReadJob
 
 _LONGEST_TAIL_SECONDS = 5
 _SAMPLES_IN_A_TURN = 1 << 20
+_MAY_SHARE_LANES = (FlacClip, Edit)
 
 
 @dataclass(slots=True)
@@ -139,9 +140,14 @@ class Rendering:
         free_a_large_block()
         errors: dict[int, Exception] = {}
         turn: dict[int, ReadJob] = {}
-        held = 0
+        held, rate = 0, self.sample_rate
         for index, (clip, window, out) in enumerate(parts):
+            meta = clip.meta
+            is_as_stored = rate in (None, meta.sample_rate) and len(out) == meta.num_channels
             try:
+                if is_as_stored and not isinstance(clip, _MAY_SHARE_LANES):
+                    window.reader(clip)(window.start, out)  # Making a job shows with short clips.
+                    continue
                 job = self._job(clip, window, out)
                 if type(job.clip) is not FlacClip:  # It gains nothing by waiting for others.
                     job.run()

@@ -338,7 +338,7 @@ def _collate(
         # Its first row is in no other batch, and hashing all rows' ids shows with short clips.
         salt = "batch", context.lane_salt(), context.earlier_passes, rows[0].id
         result[SEED] = context.pass_key(*salt, shared_by=context.shared_by()) >> 32
-        frames, rate = sum(row.tracks[0].window.length for row in rows), result["sample_rate"]
+        frames, rate = sum(result["lengths"].tolist()), result["sample_rate"]
         sums["batched_seconds"] += frames / rate
         sums["padded_seconds"] += (result["audio"].shape[-1] * len(rows) - frames) / rate
     return result
