@@ -60,11 +60,20 @@ class TrainerMixin(_Trainer):
             return _EvaluationBatches(self, test_dataset)
         return super().get_test_dataloader(test_dataset)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """Return a `dataloader` of ours as it is: its state spares skipping `num_batches`."""
-        if isinstance(dataloader, _TrainingBatches):
-            return dataloader
-        return super().get_resumed_dataloader(dataloader, num_batches)
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the result of Trainer's own method for `args` and `kwargs`.
+
+        A resume skips no batches of a `WebLoader`, whose state says where to go on.
+        """
+        from transformers import trainer
+
+        def skip_unless_ours(batches: Any, count: int) -> Any:
+            return batches if isinstance(batches, _TrainingBatches) else skip(batches, count)
+
+        # Only the newest Trainers have a method for this, but all call that function.
+        skip = vars(trainer)["skip_first_batches"]
+        with _replaced(trainer, skip_first_batches=skip_unless_ours):
+            return super().train(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Return the loss of `model` on `inputs`, which is 0 for a padding batch.
