@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import io
 from collections.abc import Iterable, Iterator
@@ -39,6 +40,8 @@ _AMR_PAUSE_BYTES = 7
 _AMR_RATES = {"amr_nb": 8000, "amr_wb": 16000}
 _AMR_FRAMES_A_SECOND = 50
 _FEW_PARTS = 4
+_SOUND_VORBIS_SINCE = (62, 28, 102)  # the libavcodec of FFmpeg 8.1.2, in PyAV 18
+_SSE_FLAG = 0x8
 
 
 def is_one_of_many(part: range, meta: AudioMetaData) -> bool:
@@ -174,7 +177,28 @@ def _decoder_for(track: AudioCodecContext) -> AudioCodecContext:
         decoder.extradata, decoder.layout = track.extradata, track.layout
         options["request_sample_fmt"] = "flt"
     decoder.options, decoder.thread_count = options, 1
+    if track.codec.canonical_name == "vorbis":
+        open_vorbis(decoder)
     return decoder  # type: ignore[no-any-return]
+
+
+def open_vorbis(decoder: AudioCodecContext) -> None:
+    """Older FFmpeg's SSE code gives a wrong second channel for some stereo Vorbis.
+
+    A decoder chooses its code when it is opened, so SSE is hidden for that moment.
+    """
+    import av
+
+    if av.library_versions["libavcodec"] >= _SOUND_VORBIS_SINCE:
+        return
+    with importing:  # No other thread, and no fork, comes between the two changes.
+        ffmpeg = ctypes.CDLL(av.codec.codec.__file__)
+        flags = ffmpeg.av_get_cpu_flags()
+        ffmpeg.av_force_cpu_flags(flags & ~_SSE_FLAG)
+        try:
+            decoder.open()
+        finally:
+            ffmpeg.av_force_cpu_flags(flags)
 
 
 def _decode_packet(decoder: AudioCodecContext, packet: Packet[Any]) -> list[tuple[Samples, int]]:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._importing import importing
-from ._av import ffmpeg_errors, to_floats
+from ._av import ffmpeg_errors, open_vorbis, to_floats
 from ._clip import Samples, check_finite, damaged
 from ._ogg_clip import OggClip
 from ._ogg_pages import OggStream
@@ -116,6 +116,7 @@ def _borrow_decoder(setup: bytes) -> Iterator[AudioCodecContext]:
     if decoder is None:
         decoder = av.CodecContext.create("vorbis", "r")
         decoder.extradata, decoder.thread_count = setup, 1
+        open_vorbis(decoder)
     yield decoder
     decoder.flush_buffers()
     if len(_idle_decoders) >= _MOST_IDLE_DECODERS:

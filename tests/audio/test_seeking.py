@@ -14,7 +14,7 @@ from support.shards import tar_bytes, write
 from support.sounds import encode, reference, signal
 
 import shardaudio as sa
-from shardaudio.audio import _av, _ogg_pages
+from shardaudio.audio import _av, _ogg_pages, _vorbis
 from shardaudio.audio._ogg_clip import OggClip
 
 RATE, SECONDS = 16000, 20
@@ -262,3 +262,13 @@ def test_pack_seeks_to_a_segment_of_opus(decoded, tmp_path):
     (wav,) = (member for name, member in members_in(tmp_path / "out") if name.endswith("wav"))
     expected = sa.load(data, 17 * RATE, RATE)[0]
     np.testing.assert_allclose(sa.load(wav)[0], expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("extension", ["ogg", "webm"])
+def test_stereo_vorbis_has_libsndfiles_samples_also_as_older_pyav_reads_it(extension, monkeypatch):
+    """FFmpeg's own encoder makes the zero magnitudes that its SSE code got wrong."""
+    monkeypatch.setattr(_av, "_SOUND_VORBIS_SINCE", (1000,))
+    monkeypatch.setattr(_vorbis, "_idle_decoders", {})
+    ogg = bursts("ogg -c:a vorbis -strict -2", 3)
+    samples, expected = sa.load(convert(ogg, extension, "-c copy"))[0], reference(ogg)
+    np.testing.assert_allclose(samples[:, :40000], expected[:, :40000], rtol=0, atol=2e-6)
