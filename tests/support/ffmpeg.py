@@ -4,6 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
+import av
 import numpy as np
 
 import shardaudio as sa
@@ -38,6 +39,10 @@ def check_like_ffmpeg(data, reference=None, atol=1e-4):
     decoder = "-c:a libopus -request_sample_fmt flt" if meta.encoding == "OPUS" else ""
     wav = convert(reference or data, "wav", "-c:a pcm_f32le", decoder)
     expected, expected_rate = sa.load(wav)
+    # From version 9 on, FFmpeg drops the padding at the end of AAC in MP4. Debian's is older.
+    if meta.encoding == "AAC" and av.library_versions["libavcodec"] >= (63,):
+        assert 0 <= expected.shape[1] - audio.shape[1] < 1024
+        expected = expected[:, : audio.shape[1]]
     assert (rate, audio.shape) == (expected_rate, expected.shape)
     assert (meta.sample_rate, meta.num_channels, meta.num_frames) == (rate, *audio.shape)
     assert expected.any()
