@@ -19,7 +19,6 @@ from ._transforms import Edit, ReadInto, ReadJob
 
 _LONGEST_TAIL_SECONDS = 5
 _SAMPLES_IN_A_TURN = 1 << 20
-_MAY_SHARE_LANES = (FlacClip, Edit)
 
 
 @dataclass(slots=True)
@@ -140,22 +139,17 @@ class Rendering:
         free_a_large_block()
         errors: dict[int, Exception] = {}
         turn: dict[int, ReadJob] = {}
-        held, rate = 0, self.sample_rate
+        held = 0
         for index, (clip, window, out) in enumerate(parts):
-            meta = clip.meta
-            is_as_stored = rate in (None, meta.sample_rate) and len(out) == meta.num_channels
+            stored = clip.source if isinstance(clip, Edit) else clip
             try:
-                if is_as_stored and not isinstance(clip, _MAY_SHARE_LANES):
-                    window.reader(clip)(window.start, out)  # Making a job shows with short clips.
+                if type(stored) is not FlacClip:  # It gains nothing by waiting for others.
+                    self.render_into(clip, window, out)
                     continue
-                job = self._job(clip, window, out)
-                if type(job.clip) is not FlacClip:  # It gains nothing by waiting for others.
-                    job.run()
-                    continue
+                turn[index] = job = self._job(clip, window, out)
             except Exception as error:
                 errors[index] = error
                 continue
-            turn[index] = job
             held += 0 if job.samples is out else job.samples.size
             if held > _SAMPLES_IN_A_TURN:  # They are converted while they are in the cache.
                 errors |= _run_together(turn)
@@ -163,7 +157,14 @@ class Rendering:
         return errors | _run_together(turn)
 
     def render_into(self, clip: Clip, window: FrameWindow, out: Samples) -> None:
-        self._job(clip, window, out).run()
+        meta = clip.meta
+        needs_no_conversion = (
+            self.sample_rate in (None, meta.sample_rate) and len(out) == meta.num_channels
+        )
+        if needs_no_conversion and not isinstance(clip, Edit):
+            window.reader(clip)(window.start, out)  # Making a job shows with short clips.
+        else:
+            self._job(clip, window, out).run()
 
     def _job(self, clip: Clip, window: FrameWindow, out: Samples) -> ReadJob:
         stored_rate, rate = clip.meta.sample_rate, self.rate(clip.meta)
